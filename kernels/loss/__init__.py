@@ -1,0 +1,1 @@
+"""The output projection fused with its loss."""

@@ -1,0 +1,1 @@
+"""LayerNorm and RMSNorm, alone or after dropout and a residual sum."""

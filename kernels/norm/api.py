@@ -1,0 +1,182 @@
+"""`layer_norm`, `rms_norm` and `add_norm`."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fusedformer.kernels.arguments import check_floating, check_operand, check_probability
+from fusedformer.kernels.reference import norm as reference
+
+KINDS = ("layer", "unbiased_std", "rms")
+_OUT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# CUDA autocast has always run layer_norm in fp32, and rms_norm only in newer PyTorch.
+_AUTOCAST_WIDENS_RMS = torch._C._dispatch_has_kernel_for_dispatch_key(
+    "aten::rms_norm", "AutocastCUDA"
+)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    unbiased_std: bool = False,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`torch.nn.functional.layer_norm` in one kernel.
+
+    Args:
+        input: `[..., *normalized_shape]`.
+        normalized_shape: The trailing dimensions to normalize over.
+        weight: `normalized_shape`, in any floating dtype.
+        bias: `normalized_shape`, in any floating dtype.
+        eps: Added to the variance, or to the standard deviation if `unbiased_std`.
+        unbiased_std: Divide by `input.std(-1) + eps`, as the Annotated Transformer does.
+        weight_offset: Scale by `weight + weight_offset`, summed in fp32.
+        out_dtype: The result's dtype. By default the one that PyTorch returns.
+    """
+    kind = "unbiased_std" if unbiased_std else "layer"
+    return _norm(input, normalized_shape, weight, bias, eps, kind, weight_offset, out_dtype)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`torch.nn.functional.rms_norm` in one kernel. The arguments are as for `layer_norm`.
+
+    `eps=None` is the machine epsilon of the dtype that the sum runs in, as in PyTorch.
+    """
+    if eps is None:
+        check_floating("input", input)
+        eps = torch.finfo(torch.float64 if input.dtype == torch.float64 else torch.float32).eps
+    return _norm(input, normalized_shape, weight, None, eps, "rms", weight_offset, out_dtype)
+
+
+def add_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    dropout_p: float = 0.0,
+    kind: str = "layer",
+    x_bias: Tensor | None = None,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return `(norm(h), h)` for `h = residual + dropout(x)`, in one kernel.
+
+    Args:
+        x: `[..., width]`, a sublayer's output.
+        residual: The same shape, in any floating dtype. `h` has this dtype.
+        weight: `[width]`.
+        bias: `[width]`.
+        eps: As for `layer_norm`.
+        dropout_p: The probability of dropping an element of `x`. Pass 0 in evaluation.
+        kind: `"layer"`, `"unbiased_std"` or `"rms"`.
+        x_bias: `[width]`, added to `x` before the dropout. Handing over the bias of the layer that
+            made `x` saves the pass over memory that its gradient would take.
+        weight_offset: Scale by `weight + weight_offset`, summed in fp32.
+        out_dtype: The dtype of `norm(h)`. By default the one that PyTorch's norm of `h` has.
+    """
+    check_floating("x", x)
+    if x.ndim == 0:
+        raise ValueError("x must have at least one dimension to normalize over, got a scalar.")
+    if kind not in KINDS:
+        raise ValueError(f"kind must be 'layer', 'unbiased_std' or 'rms', got {kind!r}.")
+    shape, device = x.shape[-1:], x.device
+    check_operand("residual", residual, x.shape, device)
+    if x_bias is not None:
+        check_operand("x_bias", x_bias, shape, device)
+    check_probability("dropout_p", dropout_p)
+    _check_affine(weight, bias, eps, weight_offset, shape, device)
+    out_dtype = _result_dtype(residual, kind, out_dtype)
+    return reference.add_norm(
+        x,
+        residual,
+        weight,
+        bias,
+        eps,
+        dropout_p=dropout_p,
+        kind=kind,
+        x_bias=x_bias,
+        weight_offset=weight_offset,
+        out_dtype=out_dtype,
+    )
+
+
+def _norm(
+    x: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    kind: str,
+    weight_offset: float,
+    out_dtype: torch.dtype | None,
+) -> Tensor:
+    check_floating("input", x)
+    shape = (
+        (normalized_shape,)
+        if isinstance(normalized_shape, (int, torch.SymInt))
+        else tuple(normalized_shape)
+    )
+    rank = len(shape)
+    if rank == 0 or x.shape[-rank:] != shape:
+        raise ValueError(
+            f"normalized_shape must be the last dimensions of the input, {list(x.shape)}, "
+            f"got {list(shape)}."
+        )
+    _check_affine(weight, bias, eps, weight_offset, shape, x.device)
+    if rank > 1:
+        weight, bias = (None if p is None else p.flatten() for p in (weight, bias))
+        flat = x.flatten(-rank)
+        out = _norm(flat, math.prod(shape), weight, bias, eps, kind, weight_offset, out_dtype)
+        return out.unflatten(-1, shape)
+    out_dtype = _result_dtype(x, kind, out_dtype)
+    return reference.norm(
+        x, weight, bias, eps, kind=kind, weight_offset=weight_offset, out_dtype=out_dtype
+    )
+
+
+def _check_affine(
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    shape: tuple[int, ...],
+    device: torch.device,
+) -> None:
+    if weight is not None:
+        check_operand("weight", weight, shape, device)
+    elif weight_offset != 0.0:
+        raise ValueError(f"weight_offset={weight_offset} needs a weight. Pass one, or no offset.")
+    if bias is not None:
+        check_operand("bias", bias, shape, device)
+    if not eps >= 0.0:
+        raise ValueError(f"eps must be zero or positive, got {eps}. The usual value is 1e-5.")
+
+
+def _result_dtype(x: Tensor, kind: str, requested: torch.dtype | None) -> torch.dtype:
+    """Return the dtype asked for, or else the one that PyTorch's own norm of `x` has."""
+    if requested is not None:
+        if requested not in _OUT_DTYPES:
+            raise TypeError(
+                f"out_dtype must be float32, bfloat16, float16 or float64, got {requested!r}."
+            )
+        return requested
+    if x.is_cuda and torch.is_autocast_enabled("cuda") and (kind != "rms" or _AUTOCAST_WIDENS_RMS):
+        return torch.promote_types(x.dtype, torch.float32)
+    return x.dtype

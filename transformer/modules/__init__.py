@@ -1,0 +1,1 @@
+"""Drop-in modules that call the fused kernels."""
