@@ -1,0 +1,81 @@
+"""Dropout from row and column keys.
+
+Each row has two random 32-bit keys `a` (made odd) and `b`, and each column one, `x`. An element is
+kept when `a * x + b`, wrapped to 32 bits, reaches a threshold. That is one multiply-add and one
+comparison per element, and it gives the same mask for any tile shape, in forward and backward.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedformer.kernels.language import tl, triton
+
+_LOWEST = -(2**31)
+
+
+class Dropout(NamedTuple):
+    """The keys of `draw_keys`, and what the probability comes to."""
+
+    keys: tl.tensor
+    columns: int
+    threshold: int
+    rescale: float  # What survivors are multiplied by.
+
+
+class RowKeys(NamedTuple):
+    multiplier: tl.tensor
+    addend: tl.tensor
+
+
+def check_probability(p: float) -> None:
+    if not 0.0 <= p <= 1.0:
+        raise ValueError(f"dropout_p must be between 0 and 1, got {p}")
+
+
+def draw_keys(rows: int, columns: int, device: torch.device) -> Tensor:
+    """Draw the column keys, then each row's pair, from `device`'s generator.
+
+    Call this outside any registered op: the compiler and checkpointing must see the draw.
+    """
+    return torch.randint(_LOWEST, -_LOWEST, (columns + 2 * rows,), dtype=torch.int32, device=device)
+
+
+def _threshold(p: float) -> int:
+    return min(round(p * 2**32), 2**32 - 1) + _LOWEST
+
+
+def _rescale(p: float) -> float:
+    return 1.0 / (1.0 - p) if p < 1.0 else 0.0
+
+
+def describe_dropout(keys: Tensor | None, columns: int, p: float) -> Dropout | None:
+    """The kernel argument for `keys`; `None` without them."""
+    return None if keys is None else Dropout(keys, columns, _threshold(p), _rescale(p))
+
+
+def dropout_factors(keys: Tensor, columns: int, p: float) -> Tensor:
+    """What the kernels multiply by, rebuilt in PyTorch: float64 `[rows, columns]`."""
+    x, (a, b) = keys[:columns].long(), keys[columns:].long().view(-1, 2).unbind(1)
+    mixed = ((a[:, None] | 1) * x + b[:, None] - _LOWEST) % 2**32 + _LOWEST
+    return (mixed >= _threshold(p)).double() * _rescale(p)
+
+
+@triton.jit
+def row_keys(dropout: Dropout, rows: tl.tensor, valid: tl.tensor) -> RowKeys:
+    """The keys of `rows`, in their shape."""
+    pair = dropout.keys + dropout.columns + 2 * tl.cast(rows, tl.int64)
+    return RowKeys(tl.load(pair, valid, 0) | 1, tl.load(pair + 1, valid, 0))
+
+
+@triton.jit
+def column_keys(dropout: Dropout, columns: tl.tensor) -> tl.tensor:
+    """The keys of `columns`, in their shape."""
+    return tl.load(dropout.keys + columns, columns < dropout.columns, 0)
+
+
+@triton.jit
+def kept(dropout: Dropout, row: RowKeys, column: tl.tensor) -> tl.tensor:
+    """Which elements survive. The row keys and column keys broadcast against each other."""
+    return row.multiplier * column + row.addend >= dropout.threshold

@@ -1,0 +1,100 @@
+"""The one way to start a kernel, on a GPU or on what stands in for one."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Launch(NamedTuple):
+    """One start of a kernel. `options` holds compile-time arguments and Triton's own options."""
+
+    kernel: Any
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return str(self.kernel.__name__)
+
+
+_observers: list[Callable[[Launch], None]] = []
+
+
+def launch(
+    kernel: Any,
+    grid: tuple[int, ...],
+    device: torch.device,
+    *args: Any,
+    warps: int = 4,
+    stages: int = 1,
+    **options: Any,
+) -> None:
+    """Run `kernel[grid](*args, **options)` on `device` and its current stream.
+
+    CPU tensors go to the interpreter. Meta tensors and empty grids run nothing.
+    """
+    if 0 in grid:
+        return
+    options["num_warps"], options["num_stages"] = warps, stages
+    for observe in _observers:
+        observe(Launch(kernel, grid, args, options))
+    kind = device.type
+    if kind == "cuda":
+        if _ranges.enabled or device.index != torch.cuda.current_device():
+            with torch.cuda.device(device), torch.cuda.nvtx.range(kernel.__name__):
+                kernel.run(*args, grid=grid, warmup=False, **options)
+        else:
+            kernel.run(*args, grid=grid, warmup=False, **options)
+    elif kind == "cpu":
+        from fusedformer.kernels.offline.interpreter import run_interpreted
+
+        run_interpreted(Launch(kernel, grid, args, options))
+
+
+@contextlib.contextmanager
+def observe_launches(observer: Callable[[Launch], None]) -> Iterator[None]:
+    """Call `observer` before each launch."""
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
+
+
+@contextlib.contextmanager
+def record_launches() -> Iterator[list[Launch]]:
+    """Collect the launches made inside the block. The list keeps their tensors alive."""
+    launches: list[Launch] = []
+    with observe_launches(launches.append):
+        yield launches
+
+
+class _Ranges:
+    enabled = os.environ.get("FUSEDFORMER_NVTX") == "1"
+
+
+_ranges = _Ranges()
+
+
+@contextlib.contextmanager
+def nvtx_ranges() -> Iterator[None]:
+    """Put an NVTX range around each launch, as `FUSEDFORMER_NVTX=1` does for a whole process."""
+    before, _ranges.enabled = _ranges.enabled, True
+    try:
+        yield
+    finally:
+        _ranges.enabled = before
+
+
+def ceil_div(count: int, step: int) -> int:
+    """`triton.cdiv` for the host, at a tenth of its cost."""
+    return -(-count // step)
+
+
+def power_of_two(count: int) -> int:
+    """The smallest power of two that is at least `count`, and at least 1."""
+    return 1 << max(count - 1, 0).bit_length()

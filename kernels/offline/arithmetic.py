@@ -1,0 +1,90 @@
+"""The arithmetic that Triton's interpreter gets wrong: bfloat16 and reduced-precision products."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from triton.runtime.interpreter import InterpreterBuilder, InterpreterOptions, TensorHandle
+
+from fusedformer.kernels.language import tl
+
+BFLOAT16_NAN = 0x7FFF
+
+OPTIONS = dataclasses.replace(
+    InterpreterOptions(),
+    sanitize_overflow=False,  # Triples the cost of integer arithmetic, and reports nothing.
+    allowed_dot_input_precisions=("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6"),
+)
+
+
+def _is_bfloat16(dtype: Any) -> bool:
+    return bool(dtype.scalar.name == "bf16")
+
+
+def _widen(handle: Any) -> Any:
+    """The interpreter stores bfloat16 as raw bits, and would compute on them as integers."""
+    if not _is_bfloat16(handle.dtype):
+        return handle
+    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _narrow(values: Any) -> Any:
+    """Round to the nearest bfloat16, ties to even."""
+    floats = np.array(values, dtype=np.float32)
+    bits = floats.view(np.uint32)
+    rounded = (bits + 0x7FFF + (bits >> 16) % 2) >> 16
+    return TensorHandle(
+        np.where(np.isnan(floats), BFLOAT16_NAN, rounded).astype(np.uint16), tl.bfloat16
+    )
+
+
+def _to_tf32(values: NDArray[Any]) -> NDArray[Any]:
+    return (np.array(values).view(np.uint32) >> 13 << 13).view(np.float32)
+
+
+class RepairedBuilder(InterpreterBuilder):  # type: ignore[misc]
+    """Computes as a GPU would, and counts the multiplications in `tl.dot`."""
+
+    multiplies = 0
+
+    def get_bf16(self, value: float) -> Any:
+        return _narrow([value])
+
+    def cast_impl(self, source: Any, target: Any) -> Any:
+        source = _widen(source)
+        return _narrow(source.data) if _is_bfloat16(target) else super().cast_impl(source, target)
+
+    def create_fp_to_fp(self, source: Any, target: Any, rounding: Any) -> Any:
+        return self.cast_impl(source, target)
+
+    def binary_op(self, left: Any, right: Any, op: Any) -> Any:
+        if not _is_bfloat16(left.dtype):
+            return super().binary_op(left, right, op)
+        result = op(_widen(left).data, _widen(right).data)
+        return TensorHandle(result, tl.int1) if result.dtype == bool else _narrow(result)
+
+    def unary_op(self, operand: Any, op: Any) -> Any:
+        if _is_bfloat16(operand.dtype):
+            return _narrow(op(_widen(operand).data))
+        return super().unary_op(operand, op)
+
+    def create_fma(self, x: Any, y: Any, z: Any) -> Any:
+        result = _widen(x).data.astype(np.float64) * _widen(y).data + _widen(z).data
+        return self.cast_impl(TensorHandle(result, tl.float64), z.dtype)
+
+    # A GPU's plain maximum and minimum drop a NaN operand, where NumPy's keep it.
+    def create_maxnumf(self, left: Any, right: Any) -> Any:
+        return self.binary_op(left, right, np.fmax)
+
+    def create_minnumf(self, left: Any, right: Any) -> Any:
+        return self.binary_op(left, right, np.fmin)
+
+    def create_dot(self, a: Any, b: Any, total: Any, precision: Any, *_: Any) -> Any:
+        left, right = _widen(a).data, _widen(b).data
+        if a.dtype.scalar == tl.float32 and precision.name == "TF32":
+            left, right = _to_tf32(left), _to_tf32(right)
+        RepairedBuilder.multiplies += left.size * right.shape[-1]
+        # Summing in float64 makes the result independent of which operand is the transposed one.
+        product = left.astype(np.float64) @ right.astype(np.float64) + total.data
+        return TensorHandle(product.astype(total.data.dtype), total.dtype.scalar)

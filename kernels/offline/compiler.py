@@ -1,0 +1,79 @@
+"""Follow ops on meta tensors, and compile their launches for a GPU that is absent."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+
+from fusedformer.kernels.backend import SHARED_MEMORY, offline
+from fusedformer.kernels.launch import Launch, observe_launches, record_launches
+from fusedformer.kernels.offline.binary import Binary
+
+_GRID_LIMITS = (2**31 - 1, 65535, 65535)
+
+
+@contextlib.contextmanager
+def dry_run(architecture: int = 90) -> Iterator[list[Launch]]:
+    """Send meta tensors down the kernel path, and collect the launches that a GPU would get."""
+    if architecture not in SHARED_MEMORY:
+        known = ", ".join(map(str, SHARED_MEMORY))
+        raise ValueError(f"the architecture must be one of {known}, got {architecture}")
+    before = offline.meta, offline.architecture
+    offline.meta, offline.architecture = True, architecture
+    try:
+        with record_launches() as launches:
+            yield launches
+    finally:
+        offline.meta, offline.architecture = before
+
+
+class _AbsentCard:
+    """As much of a Triton driver as compiling needs."""
+
+    def __init__(self, architecture: int) -> None:
+        self.architecture = architecture
+
+    def get_current_device(self) -> str:
+        # Triton keeps one kernel cache per device, and no real device has this name.
+        return f"absent sm_{self.architecture}"
+
+    def get_current_stream(self, device: Any = None) -> int:
+        return 0
+
+    def get_current_target(self) -> Any:
+        return GPUTarget("cuda", self.architecture, 32)
+
+
+@functools.cache
+def _binary(compiled: Any) -> Binary:
+    return Binary(compiled)
+
+
+def compile_launch(launch: Launch, architecture: int) -> Binary:
+    """Compile `launch` with the specialisation it would get. This fills Triton's disk cache."""
+    if any(size > limit for size, limit in zip(launch.grid, _GRID_LIMITS, strict=False)):
+        raise ValueError(f"{launch.name}: the grid {launch.grid} exceeds CUDA's {_GRID_LIMITS}")
+    before = driver._active
+    driver.set_active(_AbsentCard(architecture))
+    try:
+        compiled = launch.kernel.run(*launch.args, grid=launch.grid, warmup=True, **launch.options)
+    finally:
+        driver.set_active(before)
+    return _binary(compiled)
+
+
+@contextlib.contextmanager
+def compile_for(architecture: int) -> Iterator[list[Binary]]:
+    """A `dry_run` that compiles each launch, and collects the distinct binaries."""
+    binaries: list[Binary] = []
+
+    def collect(launch: Launch) -> None:
+        binary = compile_launch(launch, architecture)
+        if binary not in binaries:
+            binaries.append(binary)
+
+    with dry_run(architecture), observe_launches(collect):
+        yield binaries

@@ -1,0 +1,132 @@
+"""Run one launch in Triton's interpreter. Triton is patched only while that launch lasts."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import random
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from triton.runtime import interpreter as stock
+from triton.runtime.jit import JITFunction
+
+from fusedformer.kernels.language import tl
+from fusedformer.kernels.launch import Launch
+from fusedformer.kernels.offline.arithmetic import OPTIONS, RepairedBuilder
+from fusedformer.kernels.offline.memory import CheckedBuilder
+
+_MISSING = object()
+_lock = threading.RLock()
+_builders: list[type[RepairedBuilder]] = [RepairedBuilder]
+
+
+@contextlib.contextmanager
+def checked() -> Iterator[None]:
+    """Check every memory access of interpreted kernels, and run their programs out of order."""
+    _builders.append(CheckedBuilder)
+    try:
+        yield
+    finally:
+        _builders.pop()
+
+
+@contextlib.contextmanager
+def count_multiplies() -> Iterator[Callable[[], int]]:
+    """Yield a function that gives the multiplications `tl.dot` has done since the block began."""
+    start = RepairedBuilder.multiplies
+    yield lambda: RepairedBuilder.multiplies - start
+
+
+@functools.cache
+def _rewritten(function: Callable[..., Any]) -> Any:
+    return stock.InterpretedFunction(function).rewrite()
+
+
+@functools.cache
+def _patches() -> list[tuple[Any, str, Any]]:
+    """What the interpreter replaces in Triton, and our repairs. Finding it takes milliseconds."""
+    scope = stock._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    patched = {(owner, name): vars(owner)[name] for owner, name, _ in scope._changes}
+    scope.restore()
+    patched |= {
+        # `int()` of a one-element array is an error from NumPy 2.4 on.
+        (tl.tensor, "__index__"): lambda self: int(self.handle.data.item()),
+        (JITFunction, "__call__"): lambda self, *args, **kw: _rewritten(self.fn)(*args, **kw),
+        (JITFunction, "__get__"): _bind,
+        (stock, "_get_np_dtype"): _cached_by_name(stock._get_np_dtype),
+        (stock.interpreter_builder, "options"): OPTIONS,
+    }
+    return [(owner, name, value) for (owner, name), value in patched.items()]
+
+
+def _bind(helper: Any, instance: Any, owner: Any = None) -> Any:
+    """Lets a jitted helper serve as a method, as in `x.sum()`."""
+    return helper if instance is None else functools.partial(helper, instance)
+
+
+def _cached_by_name(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    known: dict[str, Any] = {}
+
+    def cached(dtype: Any) -> Any:
+        name = dtype.scalar.name
+        if name not in known:
+            known[name] = convert(dtype)
+        return known[name]
+
+    return cached
+
+
+@contextlib.contextmanager
+def patched_triton(builder: type[RepairedBuilder] = RepairedBuilder) -> Iterator[Any]:
+    """Make `triton.language` and `@triton.jit` helpers compute on NumPy arrays."""
+    with _lock, np.errstate(all="ignore"):
+        before = [(owner, name, vars(owner).get(name, _MISSING)) for owner, name, _ in _patches()]
+        stock_builder = type(stock.interpreter_builder)
+        try:
+            stock.interpreter_builder.__class__ = builder
+            for owner, name, value in _patches():
+                setattr(owner, name, value)
+            yield stock.interpreter_builder
+        finally:
+            stock.interpreter_builder.__class__ = stock_builder
+            for owner, name, value in before:
+                if value is _MISSING:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, value)
+
+
+def as_argument(value: Any) -> Any:
+    """`value` as a kernel sees it."""
+    if isinstance(value, tuple):
+        members = [as_argument(member) for member in value]
+        return type(value)(*members) if hasattr(value, "_fields") else tuple(members)
+    if isinstance(value, float):  # The stock interpreter keeps Python's double precision.
+        return tl.tensor(stock.TensorHandle(np.array([value], np.float32), tl.float32), tl.float32)
+    return stock._implicit_cvt(value)
+
+
+def run_interpreted(launch: Launch) -> None:
+    """Run `launch` on its CPU tensors, in place."""
+    kernel = launch.kernel
+    named = {name: value for name, value in launch.options.items() if name in kernel.arg_names}
+    bound = inspect.signature(kernel.fn).bind(*launch.args, **named)
+    bound.apply_defaults()
+    grid = (*launch.grid, 1, 1)[:3]
+    programs = list(itertools.product(*map(range, grid)))
+    with patched_triton(_builders[-1]) as builder:
+        if isinstance(builder, CheckedBuilder):
+            builder.begin(launch.name, bound.args)
+            random.Random(0).shuffle(programs)
+        arguments = [
+            value if parameter.is_constexpr else as_argument(value)
+            for parameter, value in zip(kernel.params, bound.args, strict=True)
+        ]
+        builder.set_grid_dim(*grid)
+        for program in programs:
+            builder.set_grid_idx(*program)
+            kernel(*arguments)

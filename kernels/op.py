@@ -1,0 +1,114 @@
+"""From launcher to PyTorch op.
+
+A registered op costs about 20 microseconds more per forward and backward than a plain
+`autograd.Function`, so eager calls go straight to the launcher, and only tracing sees the op.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def _traced(first: object) -> bool:
+    """Whether the call is being compiled, or made on a fake, functional or other wrapper tensor."""
+    return torch.compiler.is_compiling() or type(first) not in _PLAIN
+
+
+def _register(
+    name: str, launcher: Callable[..., Any], allocate: Callable[..., Any], schema: str | None
+) -> Any:
+    op = torch.library.custom_op(f"fusedformer::{name}", launcher, mutates_args=(), schema=schema)
+    op.register_fake(allocate)
+    return op
+
+
+def opaque(
+    name: str, launcher: Callable[P, R], allocate: Callable[..., R], schema: str | None = None
+) -> Callable[P, R]:
+    """Make `launcher` traceable as `torch.ops.fusedformer.<name>`, without a gradient.
+
+    `launcher` is annotated as `torch.library.custom_op` requires, unless `schema` is given. It takes
+    a tensor first and returns fresh tensors. `allocate` takes the same arguments and returns them
+    uninitialised, with the same strides; it must not branch on sizes, which may be symbolic. Pass
+    arguments by position.
+    """
+    op = _register(name, launcher, allocate, schema)
+
+    def call(*args: Any) -> Any:
+        return op(*args) if _traced(args[0]) else cast(Any, launcher)(*args)
+
+    return cast(Callable[P, R], call)
+
+
+def differentiable(
+    name: str,
+    launcher: Callable[P, R],
+    allocate: Callable[..., R],
+    save: Callable[[Any, tuple[Any, ...], Any], None],
+    backward: Callable[..., tuple[Tensor | None, ...]],
+    schema: str | None = None,
+) -> Callable[P, R]:
+    """Like `opaque`, with a gradient.
+
+    `save(ctx, inputs, output)` and `backward(ctx, *gradients)` are those of
+    `torch.library.register_autograd`. `backward` launches its kernels through an `opaque` op, or
+    returns `naive_gradients` when gradient mode is on, which means a second derivative is wanted.
+    """
+    op = _register(name, launcher, allocate, schema)
+    op.register_autograd(
+        backward, setup_context=lambda ctx, inputs, output: save(ctx, inputs, output)
+    )
+    run = cast(Callable[..., Any], launcher)
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        output = run(*args)
+        save(ctx, args, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(f"fused_{name}", (torch.autograd.Function,), methods)
+
+    def call(*args: Any) -> Any:
+        if _traced(args[0]):
+            return op(*args)
+        if torch.is_grad_enabled():
+            for arg in args:
+                if isinstance(arg, Tensor) and arg.requires_grad:
+                    return function.apply(*args)
+        return run(*args)
+
+    return cast(Callable[P, R], call)
+
+
+def naive_gradients(
+    formula: Callable[..., Tensor | Sequence[Tensor]],
+    inputs: Sequence[Tensor | None],
+    gradients: Sequence[Tensor | None],
+) -> list[Tensor | None]:
+    """The gradient of `formula(*inputs)` for each input, itself differentiable."""
+    # A view gives each argument a node of its own, even where one tensor is passed twice.
+    inputs = [None if x is None else x.view_as(x) for x in inputs]
+    wanted = [x for x in inputs if x is not None and x.requires_grad]
+    with torch.autocast(wanted[0].device.type, enabled=False):
+        result = formula(*inputs)
+    outputs = [result] if isinstance(result, Tensor) else result
+    pairs = [
+        (y, g) for y, g in zip(outputs, gradients, strict=True) if g is not None and y.requires_grad
+    ]
+    found = iter(
+        torch.autograd.grad(
+            [y for y, _ in pairs],
+            wanted,
+            [g.to(y.dtype) for y, g in pairs],
+            create_graph=True,
+            allow_unused=True,
+        )
+    )
+    return [next(found) if x is not None and x.requires_grad else None for x in inputs]

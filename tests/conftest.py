@@ -1,0 +1,85 @@
+"""One suite: the kernels run on a GPU if there is one, and in the checked interpreter if not."""
+
+import contextlib
+import os
+import tempfile
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from fusedformer.kernels import backend
+from fusedformer.kernels.launch import record_launches
+from fusedformer.kernels.offline.interpreter import checked
+
+# The tests neither read nor write the user's tuned tables.
+_cache = tempfile.TemporaryDirectory()
+os.environ["FUSEDFORMER_CACHE"] = _cache.name
+
+# Everything here is tiny, and threads only fight over the cores.
+torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    backend._warned.clear()
+
+
+@contextlib.contextmanager
+def _fresh_memory_is_nan():
+    """Make `torch.empty` and its kin return NaN, so that an element left unwritten shows."""
+
+    def poisoned(allocate):
+        def call(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            if type(tensor) is torch.Tensor and tensor.is_floating_point():
+                tensor.detach().fill_(torch.nan)
+            return tensor
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("empty", "empty_like", "empty_strided", "empty_permuted"):
+            patch.setattr(torch, name, poisoned(getattr(torch, name)))
+        for name in ("new_empty", "new_empty_strided"):
+            patch.setattr(torch.Tensor, name, poisoned(getattr(torch.Tensor, name)))
+        yield
+
+
+@pytest.fixture
+def poison():
+    """Fill uninitialised tensors with NaN. Not for use with `torch.compile`."""
+    with _fresh_memory_is_nan():
+        yield
+
+
+@pytest.fixture
+def device():
+    """Where the Triton kernels run."""
+    if torch.cuda.is_available():
+        yield torch.device("cuda", torch.cuda.current_device())
+    else:
+        with backend.interpret(), checked():
+            yield torch.device("cpu")
+
+
+@pytest.fixture
+def launches():
+    """The Triton launches so far: the proof that a test did not take the PyTorch path."""
+    with record_launches() as recorded:
+        yield recorded
