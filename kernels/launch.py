@@ -40,6 +40,7 @@ def launch(
     if 0 in grid:
         return
     options["num_warps"], options["num_stages"] = warps, stages
+    options["enable_fp_fusion"] = True  # No longer the default from Triton 3.10 on.
     for observe in _observers:
         observe(Launch(kernel, grid, args, options))
     kind = device.type

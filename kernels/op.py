@@ -88,7 +88,7 @@ def differentiable(
 
 
 def naive_gradients(
-    formula: Callable[..., Tensor | Sequence[Tensor]],
+    formula: Callable[..., Tensor | Sequence[Tensor | None]],
     inputs: Sequence[Tensor | None],
     gradients: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
@@ -100,7 +100,9 @@ def naive_gradients(
         result = formula(*inputs)
     outputs = [result] if isinstance(result, Tensor) else result
     pairs = [
-        (y, g) for y, g in zip(outputs, gradients, strict=True) if g is not None and y.requires_grad
+        (y, g)
+        for y, g in zip(outputs, gradients, strict=True)
+        if g is not None and y is not None and y.requires_grad
     ]
     found = iter(
         torch.autograd.grad(

@@ -1,0 +1,106 @@
+"""Attention as a differentiable op."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedformer.kernels.attention.launch_backward import allocate_backward, run_backward
+from fusedformer.kernels.attention.launch_forward import allocate_forward, run_forward
+from fusedformer.kernels.attention.problem import (
+    DIFFERENTIABLE,
+    SCHEMA,
+    TENSORS,
+    Problem,
+    dropout_columns,
+)
+from fusedformer.kernels.dropout import dropout_factors
+from fusedformer.kernels.op import differentiable, naive_gradients, opaque
+from fusedformer.kernels.reference import attention as reference
+from fusedformer.kernels.rope.tables import RopeTables
+
+_FIELDS = len(Problem._fields)
+
+
+def naive(p: Problem) -> tuple[Tensor, Tensor | None]:
+    """The output and log-sum-exp of `p` by the naive formula. Packed sequences have no lse."""
+    options: dict[str, Any] = {
+        "scale": p.scale,
+        "window": (p.behind, p.ahead),
+        "softcap": p.softcap,
+        "alibi_slopes": p.slopes,
+        "sinks": p.sinks,
+        "dropout_p": p.dropout_p,
+    }
+    if p.cos is not None and p.sin is not None:
+        options["rope"] = RopeTables(p.cos, p.sin, p.interleaved)
+    if p.dropout_keys is not None:
+        k_len = p.longest[1]
+        factors = dropout_factors(p.dropout_keys, dropout_columns(k_len), p.dropout_p)
+        options["dropout_factors"] = factors[:, :k_len].unflatten(0, p.q.shape[:3])
+    if p.q_boundaries is None or p.k_boundaries is None:
+        return reference.attention_with_lse(
+            *p[:3],
+            mask=p.mask,
+            bias=p.bias,
+            q_offset=p.offset if p.offsets is None else p.offsets,
+            kv_lengths=p.kv_lengths,
+            blind_rows="mean" if p.blind_mean else "zeros",
+            **options,
+        )
+    q, k, v = (x[0].transpose(0, 1) for x in p[:3])
+    if p.dropout_keys is not None:
+        options["dropout_factors"] = options["dropout_factors"][0].transpose(0, 1)
+    out = reference.varlen_attention(
+        q, k, v, p.q_boundaries, p.k_boundaries, p.max_q, p.max_k, align=p.align, **options
+    )
+    return out.transpose(0, 1)[None], None
+
+
+_backward_op = opaque(
+    "attention_backward",
+    lambda *args: run_backward(Problem(*args[:_FIELDS]), *args[_FIELDS:]),
+    lambda *args: allocate_backward(Problem(*args[:_FIELDS]), *args[-2:]),
+    f"({SCHEMA}, Tensor out, Tensor lse, Tensor saved, Tensor d_out, Tensor? d_lse, "
+    "bool needs_bias, bool needs_sinks) -> Tensor[]",
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:TENSORS], *output)
+    ctx.settings = inputs[TENSORS:]
+    ctx.mark_non_differentiable(output[2])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(
+    ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None
+) -> tuple[Tensor | None, ...]:
+    *tensors, out, lse, saved = ctx.saved_tensors
+    arguments = (*tensors, *ctx.settings)
+    if d_out is None:
+        d_out = torch.zeros_like(out)
+    gradients: list[Tensor | None]
+    if torch.is_grad_enabled():
+        gradients = naive_gradients(
+            lambda *inputs: naive(Problem(*inputs, *arguments[DIFFERENTIABLE:])),
+            arguments[:DIFFERENTIABLE],
+            (d_out, d_lse),
+        )
+    else:
+        needs_bias, needs_sinks = ctx.needs_input_grad[3:DIFFERENTIABLE]
+        found = _backward_op(*arguments, out, lse, saved, d_out, d_lse, needs_bias, needs_sinks)
+        gradients = [*found[:3], found[3] if needs_bias else None]
+        gradients.append(found[-1] if needs_sinks else None)
+    return (*gradients, *[None] * (_FIELDS - DIFFERENTIABLE))
+
+
+# The fields of a `Problem` -> (output, log-sum-exp, saved statistics)
+attention_op = differentiable(
+    "attention",
+    lambda *args: run_forward(Problem(*args)),
+    lambda *args: allocate_forward(Problem(*args)),
+    _save,
+    _backward,
+    f"({SCHEMA}) -> (Tensor, Tensor, Tensor)",
+)

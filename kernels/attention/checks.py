@@ -1,0 +1,218 @@
+"""Checks of attention's arguments. Each returns its argument in the form that `Problem` holds."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fusedformer.kernels.arguments import (
+    check_device,
+    check_floating,
+    check_indices,
+    check_operand,
+    check_supported,
+    is_readable,
+)
+from fusedformer.kernels.attention.sequences import POSITION_LIMIT
+from fusedformer.kernels.backend import autocast_dtype, uses_kernels
+
+MAX_HEAD_DIM = 256
+
+Window = tuple[int | None, int | None]
+
+
+def check_inputs(q: Tensor, k: Tensor, v: Tensor, layout: str) -> tuple[Tensor, Tensor, Tensor]:
+    """Check what holds for any `layout`, and follow autocast."""
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        check_floating(name, x)
+        check_device(name, x, q.device)
+        if x.ndim != layout.count(",") + 1:
+            raise ValueError(
+                f"{name} must be {layout}, got shape {list(x.shape)}. Reshape it, or call "
+                "scaled_dot_product_attention, which takes any rank."
+            )
+    q, k, v = autocast(q, k, v)
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError(
+            f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}. "
+            "Cast them, or call under torch.autocast."
+        )
+    if uses_kernels(q):
+        check_supported("attention", q)
+    return q, k, v
+
+
+def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    dtype = autocast_dtype(q)
+    if dtype is not None:
+        q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (q, k, v))
+    return q, k, v
+
+
+def check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
+    """For `[batch, heads, length, head_dim]`."""
+    batch, heads, q_len, dim = q.shape
+    kv_batch, kv_heads, k_len, key_dim = k.shape
+    expected = None
+    if k.shape[:3] != v.shape[:3]:
+        expected = "k and v must agree in batch size, heads and length"
+    elif batch != kv_batch or dim != key_dim:
+        expected = "q and k must agree in batch size and head dim"
+    elif heads != kv_heads and (kv_heads == 0 or heads % kv_heads != 0):
+        expected = "the heads of q must be a multiple of those of k and v"
+    elif not (1 <= dim <= MAX_HEAD_DIM and 1 <= v.shape[3] <= MAX_HEAD_DIM):
+        expected = f"head dims must be 1 to {MAX_HEAD_DIM}; beyond that, use PyTorch's attention"
+    elif q_len >= POSITION_LIMIT or k_len >= POSITION_LIMIT:
+        expected = f"lengths must be below {POSITION_LIMIT}; split the sequence"
+    if expected is not None:
+        raise ValueError(
+            f"{expected}. As [batch, heads, length, head_dim], got q {list(q.shape)}, "
+            f"k {list(k.shape)} and v {list(v.shape)}."
+        )
+
+
+def check_pairs(name: str, pairs: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
+    """A `mask` or `bias`, made four-dimensional."""
+    if pairs is None:
+        return None
+    if name == "bias":
+        check_floating(name, pairs)
+    elif not isinstance(pairs, Tensor) or pairs.dtype != torch.bool:
+        raise TypeError(
+            f"mask must be a bool tensor, True where a key is visible, got "
+            f"{getattr(pairs, 'dtype', type(pairs).__name__)}. Use `mask != 0` for ones and "
+            "zeros, or pass an additive mask as `bias=`."
+        )
+    check_device(name, pairs, q.device)
+    full = (*q.shape[:3], k.shape[2])
+    if pairs.ndim < 4:
+        pairs = pairs[(None,) * (4 - pairs.ndim)]
+    if pairs.ndim > 4 or any(a != b and a != 1 for a, b in zip(pairs.shape, full, strict=True)):
+        raise ValueError(
+            f"{name} must broadcast to [batch, heads, queries, keys] = {list(full)}, got "
+            f"{list(pairs.shape)}. For [batch, keys], pass {name}[:, None, None]."
+        )
+    return pairs
+
+
+def check_band(causal: bool, window: Window | None) -> Window:
+    """How many keys a query sees behind and ahead."""
+    if window is None:
+        return None, 0 if causal else None
+    if not (
+        isinstance(window, tuple | list)
+        and len(window) == 2
+        and all(side is None or (isinstance(side, int) and side >= 0) for side in window)
+    ):
+        raise ValueError(
+            f"window must be (behind, ahead), each a count of keys or None for unbounded, got "
+            f"{window!r}. A causal window of n keys is (n - 1, 0)."
+        )
+    behind, ahead = (None if side is None else min(side, 2 * POSITION_LIMIT) for side in window)
+    return behind, 0 if causal else ahead
+
+
+def check_numbers(scale: float | None, softcap: float | None) -> tuple[float | None, float | None]:
+    if scale is not None and not -math.inf < scale < math.inf:
+        raise ValueError(f"scale must be a finite number, or None for head_dim**-0.5, got {scale}.")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be positive and finite, or None for no cap, got {softcap}.")
+    return None if scale is None else float(scale), None if softcap is None else float(softcap)
+
+
+def check_slopes(slopes: Tensor | None, samples: int, q: Tensor) -> Tensor | None:
+    if slopes is None:
+        return None
+    check_floating("alibi_slopes", slopes)
+    shape = (samples, q.shape[1]) if slopes.ndim > 1 else (q.shape[1],)
+    check_operand("alibi_slopes", slopes, shape, q.device)
+    if slopes.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            "alibi_slopes get no gradient, but these require one. Detach them, or build the "
+            "distances from them and pass that as `bias=`."
+        )
+    return slopes if slopes.ndim > 1 else slopes[None]
+
+
+def check_sinks(sinks: Tensor | None, q: Tensor) -> Tensor | None:
+    if sinks is None:
+        return None
+    check_operand("sinks", sinks, (q.shape[1],), q.device)
+    return sinks.contiguous()
+
+
+def check_offset(offset: int, rotated: bool) -> None:
+    if not isinstance(offset, int | torch.SymInt) or not -POSITION_LIMIT < offset < POSITION_LIMIT:
+        raise ValueError(
+            f"q_offset must be an int within +-{POSITION_LIMIT}, or a tensor, got {offset!r}."
+        )
+    if rotated and offset < 0:
+        raise ValueError(
+            f"q_offset must not be negative with rope=, whose tables start at 0, got {offset}. "
+            "Rotate q and k beforehand."
+        )
+
+
+def check_per_sample(name: str, values: Tensor, q: Tensor, lowest: int, highest: int) -> Tensor:
+    """One integer per sample. Their range is checked here only if that needs no device sync."""
+    check_indices(name, values)
+    check_device(name, values, q.device)
+    if values.shape != q.shape[:1]:
+        raise ValueError(
+            f"{name} must have one entry per sample, [{q.shape[0]}], got {list(values.shape)}."
+        )
+    if _on_host(values) and not all(lowest <= value <= highest for value in values.tolist()):
+        raise ValueError(f"{name} must lie between {lowest} and {highest}, got {values.tolist()}.")
+    return values.contiguous()
+
+
+def check_boundaries(name: str, boundaries: Tensor, packed: Tensor, longest: int) -> Tensor:
+    check_indices(name, boundaries)
+    check_device(name, boundaries, packed.device)
+    if boundaries.ndim != 1 or boundaries.shape[0] < 2:
+        raise ValueError(
+            f"{name} must list where each sequence starts and where the last one ends, as in "
+            f"[0, 4, 9], got shape {list(boundaries.shape)}."
+        )
+    if not isinstance(longest, int | torch.SymInt) or not 0 <= longest < POSITION_LIMIT:
+        raise ValueError(f"max_seqlen must be a Python int from 0 up, got {longest!r}.")
+    if _on_host(boundaries):
+        lengths = boundaries.diff()
+        if boundaries[0] < 0 or lengths.min() < 0 or boundaries[-1] > packed.shape[0]:
+            raise ValueError(
+                f"{name} must not decrease, and must stay within the {packed.shape[0]} tokens, "
+                f"got {boundaries}."
+            )
+        if lengths.max() > longest:
+            raise ValueError(
+                f"{name} holds a sequence of {int(lengths.max())} tokens, but its max_seqlen is "
+                f"{longest}. Pass the longest length."
+            )
+    return boundaries.contiguous()
+
+
+def check_alignment(align: str | None, needed: bool, q_ends: Tensor, k_ends: Tensor) -> str | None:
+    """`align`, or `"equal"` if it matters but the sequences' lengths must make it moot."""
+    if align not in (None, "top_left", "bottom_right"):
+        raise ValueError(f"align must be 'top_left' or 'bottom_right', got {align!r}.")
+    if q_ends.shape != k_ends.shape:
+        raise ValueError(
+            "cu_seqlens_q and cu_seqlens_k must describe the same number of sequences, got "
+            f"{q_ends.shape[0] - 1} and {k_ends.shape[0] - 1}."
+        )
+    if align is not None or not needed:
+        return align
+    if _on_host(q_ends) and not torch.equal(q_ends.diff().long(), k_ends.diff().long()):
+        raise ValueError(UNALIGNED_SEQUENCES)
+    return "equal"
+
+
+UNALIGNED_SEQUENCES = (
+    "causal or window with different query and key lengths needs an alignment: pass "
+    "align='top_left' (as PyTorch does) or align='bottom_right' (as FlashAttention does)."
+)
+
+
+def _on_host(values: Tensor) -> bool:
+    """In the interpreter CPU tensors play device tensors, whose values the host never reads."""
+    return is_readable(values) and not uses_kernels(values)

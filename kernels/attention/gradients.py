@@ -1,0 +1,92 @@
+"""The gradient of one tile of scores, for every backward kernel and in either orientation."""
+
+from typing import NamedTuple
+
+from fusedformer.kernels.attention.scores import Rules, scores_of, survivors
+from fusedformer.kernels.attention.sequences import Sequence, row_index
+from fusedformer.kernels.attention.softmax import probabilities_of
+from fusedformer.kernels.language import tl, triton
+from fusedformer.kernels.strided import Strided, address
+
+
+class RowBuffers(NamedTuple):
+    """What the backward kernels share per query, as contiguous fp32 `[batch, head, query]`."""
+
+    saved: tl.tensor  # From the forward pass: see `softmax.py`.
+    d_lse: tl.tensor | None
+    # `sum(probabilities * their gradient) - d_lse`; absent if no other kernel needs it.
+    delta: tl.tensor | None
+
+
+class Recomputed(NamedTuple):
+    """A tile of the forward pass, and the gradient that reaches its softmax."""
+
+    scores: tl.tensor
+    probabilities: tl.tensor
+    weights: tl.tensor  # After dropout, but not rescaled.
+    d_probabilities: tl.tensor
+
+
+@triton.jit
+def recompute(
+    dots: tl.tensor,
+    d_weights: tl.tensor,
+    buffers: RowBuffers,
+    rules: Rules,
+    sequence: Sequence,
+    head: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    MASKED: tl.constexpr,
+) -> Recomputed:
+    """From the tiles `q . k` and `d_out . v`."""
+    scores = scores_of(dots, rules, sequence, head, queries, keys, MASKED)
+    rows = row_index(sequence, head, queries)
+    probabilities = probabilities_of(scores, buffers.saved, rules, rows, queries < sequence.q_len)
+    weights = probabilities
+    if rules.dropout is not None:
+        keep = survivors(rules.dropout, sequence, head, queries, keys)
+        weights = tl.where(keep, probabilities, 0.0)
+        d_weights = tl.where(keep, d_weights, 0.0) * rules.dropout.rescale
+    return Recomputed(scores, probabilities, weights, d_weights)
+
+
+@triton.jit
+def scores_gradient(tile: Recomputed, delta: tl.tensor) -> tl.tensor:
+    return tile.probabilities * (tile.d_probabilities - delta)
+
+
+@triton.jit
+def complete_delta(
+    sums: tl.tensor, buffers: RowBuffers, sequence: Sequence, head: tl.tensor, queries: tl.tensor
+) -> tl.tensor:
+    """Turn `sum(out * d_out)` of `queries` into their delta, and store it for other kernels."""
+    rows = row_index(sequence, head, queries)
+    if buffers.d_lse is not None:
+        sums -= tl.load(buffers.d_lse + rows, queries < sequence.q_len, 0.0)
+    if buffers.delta is not None:
+        tl.store(buffers.delta + rows, sums, queries < sequence.q_len)
+    return sums
+
+
+@triton.jit
+def load_delta(
+    buffers: RowBuffers, sequence: Sequence, head: tl.tensor, queries: tl.tensor
+) -> tl.tensor:
+    rows = row_index(sequence, head, queries)
+    return tl.load(buffers.delta + rows, queries < sequence.q_len, 0.0)
+
+
+@triton.jit
+def store_pairs(
+    target: Strided,
+    tile: tl.tensor,
+    batch: tl.tensor,
+    head: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    q_len: int,
+    k_len: int,
+) -> None:
+    pointers = address(target, batch, head, queries, keys)
+    tl.store(pointers, tile.to(target.ptr.dtype.element_ty), (queries < q_len) & (keys < k_len))

@@ -1,0 +1,146 @@
+"""The backward pass: allocate, choose between one kernel and two, launch."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fusedformer.kernels.attention import tile_table
+from fusedformer.kernels.attention.backward import (
+    attention_backward_keys,
+    attention_backward_queries,
+)
+from fusedformer.kernels.attention.bias_gradient import attention_backward_bias
+from fusedformer.kernels.attention.gradients import RowBuffers
+from fusedformer.kernels.attention.operands import Source, operand
+from fusedformer.kernels.attention.plan import Plan, broadcast_strides, empty_like_heads, plain
+from fusedformer.kernels.attention.problem import Problem
+from fusedformer.kernels.launch import ceil_div
+from fusedformer.kernels.strided import Strided, strided
+
+
+def allocate_backward(problem: Problem, needs_bias: bool, needs_sinks: bool) -> list[Tensor]:
+    """dQ, dK and dV, then the gradients of the bias and the sinks if they are needed."""
+    gradients = [empty_like_heads(x, x.shape[3]) for x in problem[:3]]
+    for tensor, needed in ((problem.bias, needs_bias), (problem.sinks, needs_sinks)):
+        if needed and tensor is not None:
+            gradients.append(tensor.new_empty(tensor.shape))
+    return gradients
+
+
+def run_backward(
+    problem: Problem,
+    out: Tensor,
+    lse: Tensor,
+    saved: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    needs_bias: bool,
+    needs_sinks: bool,
+) -> list[Tensor]:
+    plan = Plan(problem)
+    gradients = allocate_backward(problem, needs_bias, needs_sinks)
+    dq, dk, dv = gradients[:3]
+    if d_out.stride(3) != 1:
+        # Each of its tiles is read many times, and these would be read element by element.
+        d_out = d_out.contiguous()
+    one_tile = tile_table.fits_one_tile(plan.architecture, plan.variant)
+
+    whole_bias, summed_bias = None, None
+    if needs_bias:
+        d_bias = gradients[3]
+        if d_bias.shape != (*lse.shape, plan.k_rows):
+            summed_bias = d_bias
+        else:
+            skips = plan.variant.banded or problem.kv_lengths is not None
+            skips = skips or plan.runs(plan.max_k) == "summary"
+            whole_bias = strided(d_bias.zero_() if skips and not one_tile else d_bias)
+    delta = None
+    if not one_tile or summed_bias is not None or needs_sinks:
+        delta = torch.empty_like(lse)
+    buffers = RowBuffers(saved, None if d_lse is None else d_lse.contiguous(), delta)
+
+    incoming = plain(d_out)
+    dq_target = Source(operand(dq), plan.angles)
+    targets = (Source(operand(dk), plan.angles), plain(dv))
+    q = plan.q
+    if one_tile:
+        _keys_pass(plan, (q, plan.k, plan.v, incoming, dq_target, *targets, whole_bias, buffers))
+    else:
+        rotated_q = None if plan.angles is None else plain(torch.empty_like(dq))
+        inputs = (q, plan.k, plan.v, plain(out), incoming)
+        _queries_pass(plan, (*inputs, dq_target, rotated_q, whole_bias, buffers))
+        q = rotated_q or q
+        _keys_pass(plan, (q, plan.k, plan.v, incoming, None, *targets, None, buffers))
+    plan.fill_unused(dq, dk, dv)
+
+    if summed_bias is not None:
+        _bias_pass(plan, (q, plan.k, plan.v, incoming), summed_bias, buffers)
+    if needs_sinks and delta is not None:
+        gradients[-1].copy_(_sinks_gradient(problem, lse, delta))
+    return gradients
+
+
+def _queries_pass(plan: Plan, tensors: tuple[object, ...]) -> None:
+    tiles = tile_table.BACKWARD_QUERIES.tiles(plan.architecture, plan.variant)
+    count = ceil_div(plan.max_q, tiles.rows)
+    plan.launch(
+        attention_backward_queries,
+        (plan.problem.samples * plan.heads * count,),
+        tiles,
+        *(*tensors, plan.batch, plan.rules, *plan.sizes(count)),
+        RUNS=plan.runs(plan.max_k),
+    )
+
+
+def _keys_pass(plan: Plan, tensors: tuple[object, ...]) -> None:
+    if tile_table.fits_one_tile(plan.architecture, plan.variant):
+        tiles = tile_table.BACKWARD_SHORT.tiles(plan.architecture, plan.variant)
+        tiles, count, runs = tiles._replace(columns=plan.variant.keys), 1, "single"
+    else:
+        tiles = tile_table.BACKWARD_KEYS.tiles(plan.architecture, plan.variant)
+        count, runs = ceil_div(plan.max_k, tiles.columns), plan.runs(plan.max_q)
+    plan.launch(
+        attention_backward_keys,
+        (plan.problem.samples * plan.kv_heads * count,),
+        tiles,
+        *(*tensors, plan.batch, plan.rules, *plan.sizes(count)),
+        RUNS=runs,
+    )
+
+
+def _bias_pass(plan: Plan, inputs: tuple[Source, ...], d_bias: Tensor, buffers: RowBuffers) -> None:
+    tiles = tile_table.BACKWARD_BIAS.tiles(plan.architecture, plan.variant)
+    full = (plan.problem.samples, plan.heads, plan.q_rows, plan.k_rows)
+    if 0 in full:
+        d_bias.zero_()
+        return
+    target = d_bias
+    if d_bias.shape[2:] != full[2:]:
+        # A bias that is one row or column has too few tiles to fill the card. Keeping samples and
+        # heads apart gives more programs, and still takes only linear memory.
+        target = d_bias.new_empty((*full[:2], *d_bias.shape[2:]), dtype=torch.float32)
+    counts = (*full[:2], ceil_div(plan.q_rows, tiles.rows), ceil_div(plan.k_rows, tiles.columns))
+    summed = [own != size for own, size in zip(target.shape, full, strict=True)]
+    steps = math.prod(count for count, is_summed in zip(counts, summed, strict=True) if is_summed)
+    plan.launch(
+        attention_backward_bias,
+        (math.prod(counts) // steps,),
+        tiles,
+        *(*inputs, Strided(target, *broadcast_strides(target)), buffers, plan.batch, plan.rules),
+        *(full[0], plan.q_rows, plan.k_rows, plan.problem.offset, steps),
+        **dict(zip(("SUM_SAMPLES", "SUM_HEADS", "SUM_QUERIES", "SUM_KEYS"), summed, strict=True)),
+    )
+    if target is not d_bias:
+        d_bias.copy_(target.sum_to_size(d_bias.shape))
+
+
+def _sinks_gradient(problem: Problem, lse: Tensor, delta: Tensor) -> Tensor:
+    """A sink is a key without a value, so the gradient of its score is `-probability * delta`."""
+    assert problem.sinks is not None
+    terms = (problem.sinks[:, None] - lse).exp_().mul_(delta)
+    counted = lse != -torch.inf
+    if problem.q_boundaries is not None:
+        rows = torch.arange(lse.shape[2], device=lse.device)
+        counted &= (rows >= problem.q_boundaries[0]) & (rows < problem.q_boundaries[-1])
+    return -terms.where(counted, 0.0).sum((0, 2))

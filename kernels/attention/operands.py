@@ -1,0 +1,191 @@
+"""Tiles of q, k, v and their gradients: loading, storing, and rotating on the way."""
+
+from typing import NamedTuple
+
+import torch
+
+from fusedformer.kernels.attention.sequences import Sequence
+from fusedformer.kernels.language import tl, triton
+from fusedformer.kernels.rope.rotation import Angles, rotate_tile
+
+_EIGHT = tl.constexpr(8)
+
+
+class Operand(NamedTuple):
+    """A `[batch, head, seq, dim]` tensor. Its first three strides count `unit` elements."""
+
+    ptr: tl.tensor
+    batch: int
+    head: int
+    seq: int
+    dim: int
+    unit: int
+
+
+def operand(tensor: torch.Tensor) -> Operand:
+    """Describe `tensor` without copying it."""
+    batch, head, seq, dim = tensor.stride()
+    # Triton notices only multiples of 16. Without the unit, head dims such as 40 and 72 would be
+    # loaded one element at a time.
+    if tensor.shape[3] % 16 == 8 and (batch | head | seq) % 8 == 0:
+        return Operand(tensor, batch // 8, head // 8, seq // 8, dim, _EIGHT)
+    return Operand(tensor, batch, head, seq, dim, 1)
+
+
+def padded_width(width: int) -> int:
+    """The tile width for a head dim: a power of two that the tensor cores take."""
+    return max(16, 1 << (width - 1).bit_length())
+
+
+padded = triton.constexpr_function(padded_width)
+
+
+@triton.jit
+def _tile(
+    t: Operand,
+    batch: tl.tensor,
+    head: tl.tensor,
+    first: tl.tensor,
+    lanes: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Pointers to rows `first + lanes`. Only the scalar part changes from tile to tile."""
+    origin = tl.cast(batch, tl.int64) * t.batch + tl.cast(first, tl.int64) * t.seq
+    rows = tl.cast(head, tl.int64) * t.head + tl.cast(lanes, tl.int64) * t.seq
+    dims = tl.cast(tl.arange(0, padded(WIDTH)), tl.int64) * t.dim
+    return t.ptr + origin * t.unit + (rows[:, None] * t.unit + dims[None, :])
+
+
+@triton.jit
+def _inside(valid: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    inside = valid[:, None]
+    if padded(WIDTH) != WIDTH:
+        inside &= tl.arange(0, padded(WIDTH))[None, :] < WIDTH
+    return inside
+
+
+@triton.jit
+def load_rows(
+    t: Operand,
+    batch: tl.tensor,
+    head: tl.tensor,
+    first: tl.tensor,
+    lanes: tl.tensor,
+    valid: tl.tensor,
+    WIDTH: tl.constexpr,
+    RAGGED: tl.constexpr = True,
+) -> tl.tensor:
+    """Rows `first + lanes`, padded with zeros. Without `RAGGED`, all of them are `valid`."""
+    pointers = _tile(t, batch, head, first, lanes, WIDTH)
+    if RAGGED or padded(WIDTH) != WIDTH:
+        tile = tl.load(pointers, _inside(valid, WIDTH), 0.0)
+    else:
+        tile = tl.load(pointers)
+    return tile
+
+
+@triton.jit
+def store_rows(
+    t: Operand,
+    batch: tl.tensor,
+    head: tl.tensor,
+    first: tl.tensor,
+    lanes: tl.tensor,
+    valid: tl.tensor,
+    tile: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    pointers = _tile(t, batch, head, first, lanes, WIDTH)
+    tl.store(pointers, tile.to(t.ptr.dtype.element_ty), _inside(valid, WIDTH))
+
+
+@triton.jit
+def rotated(
+    tile: tl.tensor,
+    angles: Angles | None,
+    sequence: Sequence,
+    positions: tl.tensor,
+    valid: tl.tensor,
+    INVERSE: tl.constexpr = False,
+) -> tl.tensor:
+    """`tile` after RoPE, or a gradient before it, in the same dtype. No `angles`, no change."""
+    if angles is not None:
+        tile = rotate_tile(tile, angles, sequence.sample, positions, valid, INVERSE).to(tile.dtype)
+    return tile
+
+
+class Source(NamedTuple):
+    """An input, and the angles by which to rotate it as it is loaded."""
+
+    tensor: Operand
+    angles: Angles | None
+
+
+@triton.jit
+def load_queries(
+    source: Source,
+    sequence: Sequence,
+    head: tl.tensor,
+    first: tl.tensor,
+    lanes: tl.tensor,
+    WIDTH: tl.constexpr,
+    RAGGED: tl.constexpr = True,
+) -> tl.tensor:
+    """Rows `first + lanes` of a tensor with one row per query."""
+    valid = first + lanes < sequence.q_len
+    start = sequence.q_start + first
+    tile = load_rows(source.tensor, sequence.batch, head, start, lanes, valid, WIDTH, RAGGED)
+    return rotated(tile, source.angles, sequence, sequence.offset + first + lanes, valid)
+
+
+@triton.jit
+def load_keys(
+    source: Source,
+    sequence: Sequence,
+    head: tl.tensor,
+    first: tl.tensor,
+    lanes: tl.tensor,
+    WIDTH: tl.constexpr,
+    RAGGED: tl.constexpr = True,
+) -> tl.tensor:
+    """Rows `first + lanes` of a tensor with one row per key."""
+    valid = first + lanes < sequence.k_len
+    start = sequence.k_start + first
+    tile = load_rows(source.tensor, sequence.batch, head, start, lanes, valid, WIDTH, RAGGED)
+    return rotated(tile, source.angles, sequence, first + lanes, valid)
+
+
+@triton.jit
+def store_queries(
+    target: Source,
+    sequence: Sequence,
+    head: tl.tensor,
+    first: tl.tensor,
+    lanes: tl.tensor,
+    tile: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """The way back from `load_queries`: an output, or a gradient that is rotated back."""
+    valid = first + lanes < sequence.q_len
+    tile = rotated(tile, target.angles, sequence, sequence.offset + first + lanes, valid, True)
+    start = sequence.q_start + first
+    store_rows(target.tensor, sequence.batch, head, start, lanes, valid, tile, WIDTH)
+
+
+@triton.jit
+def store_keys(
+    target: Source,
+    sequence: Sequence,
+    head: tl.tensor,
+    first: tl.tensor,
+    lanes: tl.tensor,
+    tile: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """The way back from `load_keys`. Stored rows past the sequence's length get zeros."""
+    keys = first + lanes
+    valid = keys < sequence.k_len
+    tile = rotated(tile, target.angles, sequence, keys, valid, True)
+    tile = tl.where(valid[:, None], tile, 0.0) + sequence.fault
+    start, stored = sequence.k_start + first, keys < sequence.k_stored
+    store_rows(target.tensor, sequence.batch, head, start, lanes, stored, tile, WIDTH)

@@ -1,0 +1,171 @@
+"""From a `Problem` to the arguments that all attention kernels share."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedformer.kernels.attention.operands import Source, operand, padded_width
+from fusedformer.kernels.attention.problem import Problem, dropout_columns
+from fusedformer.kernels.attention.scores import Pairs, Rules
+from fusedformer.kernels.attention.sequences import Batch, Packing
+from fusedformer.kernels.attention.tile_table import SHORT, Variant, length_class
+from fusedformer.kernels.attention.unused import Packed, attention_fill_unused
+from fusedformer.kernels.backend import architecture
+from fusedformer.kernels.dropout import describe_dropout
+from fusedformer.kernels.launch import ceil_div, launch
+from fusedformer.kernels.reference.attention import HIDDEN_SCORE
+from fusedformer.kernels.rope.rotation import describe_angles
+from fusedformer.kernels.rope.tables import RopeTables
+from fusedformer.kernels.strided import Strided
+from fusedformer.kernels.tiles import Tiles
+
+# How much of the L2 cache the keys and values of the heads that run together may take.
+_COHORT_BYTES = 16 << 20
+
+# Triton's name for each precision. It ignores the setting for 16-bit operands.
+_DOT_PRECISION = {"half": "tf32", "tf32": "tf32", "fp32": "bf16x6"}
+
+
+def broadcast_strides(tensor: Tensor) -> list[int]:
+    """The strides of `tensor`, with 0 on the axes of size 1."""
+    return [step * (size > 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+def _pairs(tensor: Tensor | None, summary: Tensor | None, k_len: int) -> Pairs | None:
+    if tensor is None:
+        return None
+    batch, head, query, key = broadcast_strides(tensor)
+    cells = None if summary is None else Strided(summary, *broadcast_strides(summary))
+    return Pairs(tensor, batch, head, query or None, key, k_len, cells)
+
+
+def _precision(q: Tensor) -> str:
+    if q.dtype != torch.float32:
+        return "half"
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "fp32"
+
+
+class Plan:
+    """The kernel arguments of one problem, and the way to launch a kernel with them."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = p = problem
+        self.device = p.q.device
+        self.architecture = architecture(self.device)
+        _, self.heads, self.q_rows, self.dim = p.q.shape
+        _, self.kv_heads, self.k_rows, self.value_dim = p.v.shape
+        self.max_q, self.max_k = p.longest
+        self.group = self.heads // self.kv_heads if self.kv_heads else 1
+
+        packing = None
+        if p.q_boundaries is not None:
+            packing = Packing(p.q_boundaries, p.k_boundaries, int(p.align == "bottom_right"))
+        self.batch = Batch(self.heads, self.group, p.offsets, p.kv_lengths, packing)
+
+        scale = self.dim**-0.5 if p.scale is None else p.scale
+        self.rules = rules = Rules(
+            scale,
+            scale * math.log2(math.e) if p.folded else None,
+            p.behind,
+            p.ahead,
+            _pairs(p.mask, p.mask_summary, self.k_rows),
+            HIDDEN_SCORE if p.blind_mean else None,
+            p.softcap,
+            _pairs(p.bias, p.bias_summary, self.k_rows),
+            None if p.slopes is None else Strided(p.slopes, *broadcast_strides(p.slopes), 0, 0),
+            describe_dropout(p.dropout_keys, dropout_columns(self.max_k), p.dropout_p),
+        )
+
+        self.angles = None
+        if p.cos is not None and p.sin is not None:
+            self.angles = describe_angles(RopeTables(p.cos, p.sin, p.interleaved))
+        self.q = Source(operand(p.q), self.angles)
+        self.k = Source(operand(p.k), self.angles) if p.rotated_k is None else plain(p.rotated_k)
+        self.v = plain(p.v)
+
+        pair_bytes = 0
+        for pairs in (rules.mask, rules.bias):
+            if pairs is not None and pairs.query is not None:
+                pair_bytes += pairs.ptr.element_size()
+        self.variant = Variant(
+            _precision(p.q),
+            padded_width(max(self.dim, self.value_dim)),
+            length_class(self.max_q),
+            length_class(self.max_k),
+            p.behind is not None or p.ahead is not None,
+            pair_bytes,
+            bool(rules.dropout or rules.softcap or rules.slopes or self.angles),
+        )
+
+    def runs(self, walked: int) -> str:
+        """How a kernel finds its tiles along an axis of length `walked`: see `next_run`."""
+        if self.problem.mask_summary is not None or self.problem.bias_summary is not None:
+            return "summary"
+        return "single" if walked <= SHORT or self.problem.mask is not None else "band"
+
+    def sizes(self, tiles: int) -> tuple[int, int, int, int, int]:
+        """The arguments named in `forward.SIZES`."""
+        head_bytes = self.max_k * (self.dim + self.value_dim) * self.problem.k.element_size()
+        cohort = max(_COHORT_BYTES // max(head_bytes, 1 << 16), 1) * self.group
+        return self.q_rows, self.k_rows, self.problem.offset, tiles, cohort
+
+    def launch(
+        self, kernel: Any, grid: tuple[int, ...], tiles: Tiles, *args: Any, **constants: Any
+    ) -> None:
+        launch(
+            kernel,
+            grid,
+            self.device,
+            *args,
+            DIM=self.dim,
+            VALUE_DIM=self.value_dim,
+            ROWS=tiles.rows,
+            COLUMNS=tiles.columns,
+            PRECISION=_DOT_PRECISION[self.variant.precision],
+            warps=tiles.warps,
+            stages=tiles.stages,
+            **constants,
+        )
+
+    def fill_unused(self, by_query: Tensor, *by_key: Tensor) -> None:
+        """Complete a packed output, or dQ, dK and dV: see `unused.py`."""
+        packing = self.batch.packing
+        if packing is None:
+            return
+        keyed = [Packed(operand(x), self.kv_heads, packing.k_boundaries) for x in by_key]
+        launch(
+            attention_fill_unused,
+            (min(ceil_div(max(self.q_rows, self.k_rows), 256), 64),),
+            self.device,
+            Packed(operand(by_query), self.heads, packing.q_boundaries),
+            *(keyed or (None, None)),
+            packing,
+            self.problem.samples,
+            self.q_rows,
+            self.k_rows,
+            self.max_q,
+            self.max_k,
+            DIM=self.dim,
+            VALUE_DIM=self.value_dim,
+            EQUAL_LENGTHS=self.problem.align == "equal",
+        )
+
+
+def plain(tensor: Tensor) -> Source:
+    """`tensor` as a kernel argument that is not rotated."""
+    return Source(operand(tensor), None)
+
+
+def empty_like_heads(like: Tensor, width: int) -> Tensor:
+    """An uninitialised `[B, H, L, width]`, with heads inside rows if `like` is laid out so."""
+    order = (0, 2, 1, 3) if heads_inside_rows(like) else (0, 1, 2, 3)
+    return torch.empty_permuted(
+        (*like.shape[:3], width), order, dtype=like.dtype, device=like.device
+    )
+
+
+def heads_inside_rows(tensor: Tensor) -> bool:
+    """Whether `tensor` is a `[B, L, H, D]` that was transposed, as projections give."""
+    return tensor.stride(1) < tensor.stride(2)

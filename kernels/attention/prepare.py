@@ -1,0 +1,102 @@
+"""What runs ahead of the attention op: dropout's draw, mask summaries, and rotating the keys.
+
+These are ops of their own, so the compiler and checkpointing see the draw, and a compiled model
+summarises a mask once for all its layers.
+"""
+
+import torch
+from torch import Tensor
+
+from fusedformer.kernels.attention.autograd import attention_op, naive
+from fusedformer.kernels.attention.operands import padded_width
+from fusedformer.kernels.attention.plan import heads_inside_rows
+from fusedformer.kernels.attention.problem import Problem, dropout_columns
+from fusedformer.kernels.attention.summary import summarise
+from fusedformer.kernels.attention.tile_table import SHORT
+from fusedformer.kernels.backend import uses_kernels
+from fusedformer.kernels.dropout import draw_keys
+from fusedformer.kernels.reference.attention import token_places
+from fusedformer.kernels.rope.api import rope
+from fusedformer.kernels.rope.rotation import rotates_in_tile
+
+
+def solve(p: Problem) -> tuple[Tensor, Tensor | None]:
+    """The output and the log-sum-exp of a checked problem."""
+    if not uses_kernels(p.q):
+        out, lse = naive(p)
+        if heads_inside_rows(p.q):
+            out = out.transpose(1, 2).contiguous().transpose(1, 2)
+        return out, lse
+    if p.cos is not None and p.sin is not None:
+        p = _with_rotation(p, p.cos, p.sin)
+    if p.mask is not None or p.bias is not None:
+        p = _with_summaries(p)
+    if p.dropout_p:
+        batch, heads, rows, _ = p.q.shape
+        keys = draw_keys(batch * heads * rows, dropout_columns(p.longest[1]), p.q.device)
+        p = p._replace(dropout_keys=keys)
+    out, lse, _ = attention_op(*p)
+    return out, lse
+
+
+def _is_short(length: int) -> bool:
+    """False for a symbolic length: the long path is right for all, and keeps the graph whole."""
+    if torch.compiler.is_compiling():
+        from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+        return statically_known_true(length <= SHORT)
+    return length <= SHORT
+
+
+def _trains(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _compact(pairs: Tensor) -> Tensor:
+    """Undo `expand`, so that each value is summarised once."""
+    for axis in range(4):
+        if pairs.stride(axis) == 0 and pairs.shape[axis] > 1:
+            pairs = pairs.narrow(axis, 0, 1)
+    return pairs
+
+
+def _with_summaries(p: Problem) -> Problem:
+    k_len = p.k.shape[2]
+    if _is_short(k_len):
+        return p
+    if p.mask is not None:
+        p = p._replace(mask_summary=summarise(_compact(p.mask), k_len, p.blind_mean))
+    # A bias that is learnt is dense. Any other may well be a float mask.
+    if p.bias is not None and not p.bias.requires_grad:
+        p = p._replace(bias_summary=summarise(_compact(p.bias), k_len, False))
+    return p
+
+
+def _with_rotation(p: Problem, cos: Tensor, sin: Tensor) -> Problem:
+    """Rotate inside the kernels wherever a tile is loaded once or twice, else ahead of them."""
+    packed = p.q_boundaries is not None
+    inside = rotates_in_tile(cos.shape[-1], padded_width(p.q.shape[3]), p.interleaved)
+    if inside and not (_trains(cos) or _trains(sin)):
+        if _is_short(p.longest[0]):
+            return p
+        if not packed:
+            return p._replace(rotated_k=rope(p.k.detach(), cos, sin, interleaved=p.interleaved))
+
+    q_positions, k_positions = _positions(p)
+    return p._replace(
+        q=rope(p.q, cos, sin, interleaved=p.interleaved, positions=q_positions),
+        k=rope(p.k, cos, sin, interleaved=p.interleaved, positions=k_positions),
+        cos=None,
+        sin=None,
+    )
+
+
+def _positions(p: Problem) -> tuple[Tensor, Tensor | None]:
+    q_len = p.q.shape[2]
+    if p.q_boundaries is None or p.k_boundaries is None:
+        positions = torch.arange(p.offset, p.offset + q_len, device=p.q.device)
+        return (positions if p.offsets is None else positions + p.offsets[:, None]), None
+    sequence, positions, used = token_places(p.q_boundaries, q_len)
+    if p.align == "bottom_right":
+        positions = positions + (p.k_boundaries.diff() - p.q_boundaries.diff())[sequence] * used
+    return positions, token_places(p.k_boundaries, p.k.shape[2])[1]

@@ -1,0 +1,145 @@
+"""The attention kernels' tiles by architecture, before any tuning, and what a tuner may try."""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+from fusedformer.kernels.backend import SHARED_MEMORY
+from fusedformer.kernels.tiles import Tiles, Tunable
+
+SHORT = 128  # Up to here a sequence is one or two tiles, and a mask summary cannot pay.
+FEW_QUERIES = 16  # Up to here the forward kernel decodes.
+LONG = 4096
+
+
+def length_class(length: int) -> int:
+    """Lengths that share their tiles: up to 16, 32, 64, 128 or 1024, and all beyond."""
+    if length <= SHORT:
+        return max(FEW_QUERIES, 1 << (length - 1).bit_length())
+    return 1024 if length <= 1024 else LONG
+
+
+class Variant(NamedTuple):
+    """What the best tiles depend on."""
+
+    precision: str  # "half", "tf32" or "fp32"
+    dim: int  # The wider of the two padded head dims.
+    queries: int  # Length classes. When decoding, the class of the stacked rows.
+    keys: int
+    banded: bool
+    pair_bytes: int  # Of mask and bias, per query and key.
+    extras: bool  # Dropout, a soft cap, slopes or RoPE: they cost registers.
+
+    def __str__(self) -> str:
+        flags = ["banded"] * self.banded + ["extras"] * self.extras
+        sizes = f"d{self.dim} q{self.queries} k{self.keys} pair{self.pair_bytes}"
+        return " ".join([self.precision, sizes, *flags])
+
+
+def _shared_bytes(kernel: str, variant: Variant, tiles: Tiles) -> int:
+    """An upper estimate, which the compile tests hold to account."""
+    size = 2 if variant.precision == "half" else 4
+    row = variant.dim * size
+    own, streamed = tiles[:2] if kernel not in ("keys", "short") else tiles[1::-1]
+    held = own * row * (1 if kernel in ("forward", "decode") else 2)
+    stage = 2 * streamed * row + own * streamed * variant.pair_bytes
+    if kernel == "bias":
+        held, stage = 0, stage + held
+    scratch = own * streamed * 4
+    if variant.precision != "half":
+        # Operands are split, or transposed, into further buffers on their way to the tensor cores.
+        scratch += held // 2 + 3 * streamed * row + own * streamed * 4
+    return held + tiles.stages * stage + scratch + 1024
+
+
+def _shrink(kernel: str, architecture: int, variant: Variant, tiles: Tiles) -> Tiles:
+    """Give up stages, then size, until `tiles` fit the card's shared memory."""
+    limit = SHARED_MEMORY.get(architecture, min(SHARED_MEMORY.values()))
+    own, streamed = ("columns", "rows") if kernel in ("keys", "short") else ("rows", "columns")
+    steps = [("stages", 2), (streamed, 32), (own, 64), (streamed, 16), ("stages", 1)]
+    for field, most in [*steps, (own, 32), (own, 16)]:
+        if _shared_bytes(kernel, variant, tiles) > limit:
+            tiles = Tiles(**tiles._asdict() | {field: min(getattr(tiles, field), most)})
+    return tiles._replace(warps=min(tiles.warps, max(getattr(tiles, own) // 16, variant.dim // 32)))
+
+
+# Per kernel and precision: (largest head dim, queries per tile, keys per tile, warps, stages).
+_HOPPER = {
+    ("forward", "half"): [(64, 128, 64, 8, 3), (128, 128, 64, 8, 3), (256, 128, 32, 8, 2)],
+    ("queries", "half"): [(64, 128, 64, 8, 3), (128, 128, 64, 8, 3), (256, 64, 32, 4, 2)],
+    ("keys", "half"): [(64, 64, 128, 8, 3), (128, 32, 128, 8, 3), (256, 32, 64, 8, 2)],
+    ("forward", "full"): [(64, 128, 64, 8, 2), (128, 128, 32, 8, 2), (256, 32, 16, 8, 2)],
+    ("queries", "full"): [(64, 128, 32, 8, 2), (128, 64, 32, 8, 2), (256, 16, 16, 8, 1)],
+    ("keys", "full"): [(64, 32, 128, 8, 2), (128, 32, 64, 8, 2), (256, 16, 16, 8, 1)],
+}
+_AMPERE = _HOPPER | {
+    ("forward", "half"): [(64, 128, 64, 4, 3), (128, 128, 64, 8, 3), (256, 64, 32, 4, 2)],
+    ("queries", "half"): [(64, 64, 64, 4, 3), (128, 64, 32, 4, 3), (256, 32, 32, 8, 2)],
+    ("keys", "half"): [(64, 32, 64, 4, 3), (128, 32, 64, 4, 2), (256, 32, 32, 8, 2)],
+    ("forward", "full"): [(64, 64, 32, 4, 2), (128, 64, 32, 4, 2), (256, 32, 16, 8, 2)],
+    ("queries", "full"): [(64, 64, 32, 4, 2), (128, 32, 32, 4, 2), (256, 16, 16, 8, 1)],
+    ("keys", "full"): [(64, 32, 64, 4, 2), (128, 16, 32, 4, 2), (256, 16, 16, 8, 1)],
+}
+
+
+def _default(kernel: str, architecture: int, variant: Variant) -> Tiles:
+    half = variant.precision == "half"
+    if kernel == "decode":
+        tiles = Tiles(64, 64 if half else 32, 4, 3)
+    elif kernel == "bias":
+        tiles = Tiles(64, 64, 4, 2) if half else Tiles(64, 32, 4, 2)
+    elif kernel == "short":
+        tiles = Tiles(32, SHORT, 8, 2)
+    else:
+        table = _HOPPER if architecture in (90, 100) else _AMPERE
+        entries = table[kernel, "half" if half else "full"]
+        tiles = next(Tiles(*sizes) for dim, *sizes in entries if variant.dim <= dim)
+    tiles = tiles._replace(
+        rows=min(tiles.rows, variant.queries), columns=min(tiles.columns, variant.keys)
+    )
+    streamed = variant.queries // tiles.rows if kernel in ("keys", "short") else 0
+    if kernel != "bias" and (streamed or variant.keys // tiles.columns) == 1:
+        tiles = tiles._replace(stages=1)
+    tiles = _shrink(kernel, architecture, variant, tiles)
+    # Decoding waits for memory, and needs the threads to keep loads in flight.
+    return tiles._replace(warps=4) if kernel == "decode" and variant.keys > SHORT else tiles
+
+
+@functools.cache
+def fits_one_tile(architecture: int, variant: Variant) -> bool:
+    """Whether the backward pass can hold all keys, and their two gradients, in one program."""
+    budget = 128 * 64 if variant.precision == "half" else 64 * 64
+    return (
+        variant.keys <= SHORT
+        and variant.keys * variant.dim <= budget
+        and _default("short", architecture, variant).columns == variant.keys
+    )
+
+
+def _candidates(kernel: str, architecture: int, variant: Variant) -> list[Tiles]:
+    """The default first, then tiles up to twice or half as long in each direction."""
+    default = _default(kernel, architecture, variant)
+    rows, columns = (
+        [size for size in (own // 2, own, own * 2) if 16 <= size <= min(length, 128)]
+        for own, length in ((default.rows, variant.queries), (default.columns, variant.keys))
+    )
+    if kernel == "short":
+        columns = [variant.keys]
+    warps = [count for count in (default.warps // 2, default.warps, default.warps * 2) if count]
+    stages = sorted({default.stages, 2, 3})
+    others = (Tiles(*sizes) for sizes in itertools.product(rows, columns, warps, stages))
+    return [default, *(tiles for tiles in others if tiles != default and tiles.warps <= 8)]
+
+
+def _tunable(name: str, kernel: str) -> Tunable[Variant]:
+    return Tunable(
+        name, functools.partial(_default, kernel), functools.partial(_candidates, kernel)
+    )
+
+
+FORWARD = _tunable("attention_forward", "forward")
+DECODE = _tunable("attention_decode", "decode")
+BACKWARD_QUERIES = _tunable("attention_backward_queries", "queries")
+BACKWARD_KEYS = _tunable("attention_backward_keys", "keys")
+BACKWARD_SHORT = _tunable("attention_backward_short", "short")
+BACKWARD_BIAS = _tunable("attention_backward_bias", "bias")

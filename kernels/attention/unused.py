@@ -1,0 +1,77 @@
+"""Rows of a packed result that no sequence owns, and boundaries that cannot be right.
+
+The host never reads the boundaries. The attention kernels only keep their accesses in bounds; this
+kernel runs after them, zeroes the unowned rows, and turns everything into NaN if a boundary is bad.
+"""
+
+from typing import NamedTuple
+
+from fusedformer.kernels.attention.operands import Operand, padded, store_rows
+from fusedformer.kernels.attention.sequences import Packing
+from fusedformer.kernels.language import tl, triton
+
+_SCAN = tl.constexpr(1024)
+_ROWS = tl.constexpr(32)
+
+
+class Packed(NamedTuple):
+    """A result, `[1, heads, rows, width]`, and the boundaries that divide its rows."""
+
+    tensor: Operand
+    heads: int
+    boundaries: tl.tensor
+
+
+@triton.jit
+def _lengths(
+    boundaries: tl.tensor, samples: tl.tensor, count: int, rows: int, longest: int
+) -> tuple[tl.tensor, tl.tensor]:
+    start = tl.load(boundaries + samples, samples < count, 0)
+    end = tl.load(boundaries + samples + 1, samples < count, 0)
+    return end - start, (start < 0) | (end < start) | (end > rows) | (end - start > longest)
+
+
+@triton.jit
+def _fill(packed: Packed, count: int, rows: int, bad: tl.tensor, WIDTH: tl.constexpr) -> None:
+    first = tl.where(bad, 0, tl.load(packed.boundaries)).to(tl.int32)
+    end = tl.where(bad, 0, tl.load(packed.boundaries + count)).to(tl.int32)
+    unused = rows - (end - first)
+    tile = tl.zeros([_ROWS, padded(WIDTH)], tl.float32) + tl.where(bad, float("nan"), 0.0)
+    for start in range(tl.program_id(0) * _ROWS, unused, tl.num_programs(0) * _ROWS):
+        index = start + tl.arange(0, _ROWS)
+        lanes = tl.where(index < first, index, index + (end - first))
+        for head in range(packed.heads):
+            store_rows(packed.tensor, 0, head, 0, lanes, index < unused, tile, WIDTH)
+
+
+@triton.jit(do_not_specialize=["count", "q_rows", "k_rows", "max_q", "max_k"])
+def attention_fill_unused(
+    by_query: Packed,
+    dk: Packed | None,
+    dv: Packed | None,
+    packing: Packing,
+    count: int,
+    q_rows: int,
+    k_rows: int,
+    max_q: int,
+    max_k: int,
+    DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    EQUAL_LENGTHS: tl.constexpr,
+) -> None:
+    """Complete the output, or all three gradients."""
+    faults = tl.zeros([_SCAN], tl.int32)
+    for first in range(0, count, _SCAN):
+        samples = first + tl.arange(0, _SCAN)
+        q_lengths, bad_q = _lengths(packing.q_boundaries, samples, count, q_rows, max_q)
+        k_lengths, bad_k = _lengths(packing.k_boundaries, samples, count, k_rows, max_k)
+        faults |= (bad_q | bad_k).to(tl.int32)
+        if EQUAL_LENGTHS:
+            faults |= (q_lengths != k_lengths).to(tl.int32)
+    bad = tl.max(faults) != 0
+    if dk is None:
+        _fill(by_query, count, q_rows, bad, VALUE_DIM)
+    else:
+        _fill(by_query, count, q_rows, bad, DIM)
+        _fill(dk, count, k_rows, bad, DIM)
+        _fill(dv, count, k_rows, bad, VALUE_DIM)

@@ -1,0 +1,76 @@
+"""Run attention against the oracle, with the kernels' own dropout mask."""
+
+import functools
+
+import torch
+
+import fusedformer as ff
+from fusedformer.kernels import accuracy, tiles
+from fusedformer.kernels.attention.problem import dropout_columns
+from fusedformer.kernels.attention.terms import attention_terms
+from fusedformer.kernels.dropout import draw_keys, dropout_factors
+from fusedformer.kernels.launch import record_launches
+from fusedformer.kernels.reference import attention as reference
+from fusedformer.kernels.rope.tables import tables_at
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+DIFFERENTIABLE = ("bias", "sinks")
+
+
+def qkv(device, shape, k_len=None, *, dtype=torch.float32, kv_heads=None, value_dim=None):
+    batch, heads, q_len, dim = shape
+    keys = (batch, kv_heads or heads, q_len if k_len is None else k_len)
+    shapes = [shape, (*keys, dim), (*keys, value_dim or dim)]
+    return [(torch.randn(size) + 0.3).to(device, dtype).requires_grad_() for size in shapes]
+
+
+def tables(device, length, dim, interleaved=False):
+    return tables_at(torch.arange(length, device=device), dim, 100.0, interleaved)
+
+
+def small_tiles(rows=16, columns=32):
+    """Make a few dozen tokens cross several tile edges in the kernels for long sequences."""
+    names = ("forward", "decode", "backward_queries", "backward_keys", "backward_bias")
+    return tiles.forced({f"attention_{name}": tiles.Tiles(rows, columns, 4, 2) for name in names})
+
+
+def next_dropout_factors(device, rows, k_len, p):
+    """The factors of the next fused call, `[*rows, k_len]`."""
+    columns = dropout_columns(k_len)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        keys = draw_keys(rows.numel(), columns, device)
+    return dropout_factors(keys, columns, p)[:, :k_len].unflatten(0, rows)
+
+
+def verdicts(q, k, v, *, lse=False, fused=None, **options):
+    """Judge the kernels, or `fused` in their place, on the outputs and all gradients."""
+    inputs = {"q": q, "k": k, "v": v}
+    inputs |= {n: options.pop(n) for n in DIFFERENTIABLE if options.get(n) is not None}
+    exact = dict(options)
+    if p := options.get("dropout_p"):
+        exact["dropout_factors"] = next_dropout_factors(q.device, q.shape[:3], k.shape[2], p)
+    name = "attention_with_lse" if lse else "attention"
+    with record_launches() as launches:
+        results = accuracy.compare(
+            fused or functools.partial(getattr(ff, name), **options),
+            functools.partial(getattr(reference, name), **exact),
+            inputs,
+            terms=functools.partial(attention_terms, **exact),
+        )
+    names = {launch.name for launch in launches}
+    assert "attention_forward" in names
+    assert "attention_backward_keys" in names or not any(x.requires_grad for x in inputs.values())
+    return results
+
+
+def check(q, k, v, **options):
+    accuracy.require(verdicts(q, k, v, **options))
+
+
+def visible_keys(device, q_len, k_len, **options):
+    """The mask that the kernel applied: with q = 0 and V = identity, the output shows it."""
+    q, k = (torch.zeros(1, 1, length, 16, device=device) for length in (q_len, k_len))
+    with record_launches() as launches:
+        out = ff.attention(q, k, torch.eye(k_len, device=device)[None, None], **options)
+    assert launches
+    return (out[0, 0] > 0).cpu()
