@@ -11,6 +11,7 @@ each part of each module the first `Change` wins, and failing that the first rea
 A module may have been swapped before, so ask `mechanism.original_class` for its class.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar, cast
@@ -87,6 +88,19 @@ class Plan:
             if (change := self.change_for(module, part)) is not None:
                 yield part, change
 
+    def ancestors(self, module: nn.Module) -> Iterator[nn.Module]:
+        """The modules above `module` in the model, nearest first."""
+        while module in self._parents:
+            module = self._parents[module]
+            yield module
+
+    @functools.cached_property
+    def _parents(self) -> dict[nn.Module, nn.Module]:
+        by_name = dict(self.model.named_modules())
+        return {
+            module: by_name[name.rpartition(".")[0]] for name, module in by_name.items() if name
+        }
+
     def once(self, key: Hashable, find: Callable[[], T]) -> T:
         """`find()`, run once for each `key` (see `probe.fingerprint`), `LeftAlone` included.
 
@@ -109,6 +123,11 @@ _UNDO = "_swap_undo"
 def on_unswap(module: nn.Module, undo: Callable[[nn.Module], None]) -> None:
     """Have `unswap` call `undo(module)`, which is copied and pickled with the module."""
     vars(module).setdefault(_UNDO, []).append(undo)
+
+
+def pending_undos(module: nn.Module) -> list[Callable[[nn.Module], None]]:
+    """What `on_unswap` has left on `module`."""
+    return list(vars(module).get(_UNDO, []))
 
 
 def undo_edits(module: nn.Module) -> None:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fusedformer.kernels.backend import interpret
 from fusedformer.transformer.swap.mechanism import Part, original_class
 from fusedformer.transformer.swap.plan import Change, LeftAlone, Plan
 
@@ -35,6 +36,7 @@ def sandbox() -> Iterator[None]:
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
+        interpret(False),
         warnings.catch_warnings(action="ignore"),
     ):
         torch.default_generator.manual_seed(0)  # `torch.manual_seed` would reseed the GPUs too.
@@ -217,7 +219,8 @@ def _run(
         wanted = gradients and tensor.is_floating_point()
         return inputs.setdefault(id(tensor), tensor.detach().clone().requires_grad_(wanted))
 
-    result = function(*tree_map_only(Tensor, fresh, tuple(arguments)))
+    with torch.random.fork_rng(devices=[]):  # Equal dropout calls then draw equal masks.
+        result = function(*tree_map_only(Tensor, fresh, tuple(arguments)))
     outputs = [t for t in tree_leaves(result) if isinstance(t, Tensor) and t.requires_grad]
     leaves = [tensor for tensor in inputs.values() if tensor.requires_grad]
     if not outputs or not leaves:

@@ -1,0 +1,189 @@
+"""The rule for attention that goes through Transformers' interface.
+
+A config selects both the attention function and the form of the masks, so all modules under one
+config switch together or not at all. Each is confirmed against its family's own eager function.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from fusedformer.transformer.swap.code import constants_in, methods_of, names_in
+from fusedformer.transformer.swap.huggingface.configs import (
+    make_configs_private,
+    set_implementation,
+)
+from fusedformer.transformer.swap.huggingface.interface import (
+    ADDITIVE_NAME,
+    NAME,
+    SwappedAttention,
+    attend,
+    eager_functions,
+)
+from fusedformer.transformer.swap.mechanism import original_class
+from fusedformer.transformer.swap.plan import Change, LeftAlone, Plan
+from fusedformer.transformer.swap.probe import compare, fingerprint, probe_copy, randn
+
+# Keywords by which sparse attention tells its own kernels what to skip.
+_UNKNOWN_OPERANDS = {"indices", "block_indices"}
+
+
+@dataclass(eq=False)
+class _Group:
+    """Modules that have to agree on the form of the masks."""
+
+    attentions: list[nn.Module] = field(default_factory=list)
+    owners: list[PreTrainedModel] = field(default_factory=list)
+
+    def holders(self) -> list[nn.Module]:
+        return [*self.owners, *self.attentions]
+
+
+def examine(module: nn.Module, plan: Plan) -> Change | None:
+    """The rule."""
+    if not _uses_interface(module, plan):
+        return None
+    group = plan.once("interface groups", lambda: _groups(plan))[module]
+    name = plan.once(("interface", group), lambda: _choose_name(group, plan))
+    ran_eager = module.config._attn_implementation in ("eager", None, ADDITIVE_NAME)
+
+    def edit() -> None:
+        plan.once("private configs", lambda: make_configs_private(plan.model))
+        for holder in (*group.owners, module):
+            set_implementation(holder, name)
+
+    label = "attention (Transformers interface)"
+    return Change(label, SwappedAttention, {"_ran_eager": ran_eager}, edit=edit)
+
+
+def _own_methods(cls: type) -> list[Any]:
+    inherited = methods_of(PreTrainedModel) if issubclass(cls, PreTrainedModel) else {}
+    return [
+        method
+        for name, method in methods_of(cls).items()
+        if inherited.get(name) is not method
+        and not method.__module__.startswith("transformers.generation")
+    ]
+
+
+def _uses_interface(module: nn.Module, plan: Plan) -> bool:
+    cls = original_class(module)
+    return isinstance(vars(module).get("config"), PreTrainedConfig) and plan.once(
+        ("uses interface", cls),
+        lambda: any("ALL_ATTENTION_FUNCTIONS" in names_in(each) for each in _own_methods(cls)),
+    )
+
+
+def _groups(plan: Plan) -> dict[nn.Module, _Group]:
+    """Join each attention module to the nearest model above it, and to all that share a config."""
+    by_config: dict[int, _Group] = {}
+    attentions = [module for module in plan.model.modules() if _uses_interface(module, plan)]
+    for module in attentions:
+        owners = [above for above in plan.ancestors(module) if isinstance(above, PreTrainedModel)]
+        joined = _Group([module], owners[:1])
+        known = [by_config.get(id(holder.config)) for holder in joined.holders()]
+        for other in dict.fromkeys(group for group in known if group is not None):
+            joined.attentions = other.attentions + joined.attentions
+            joined.owners = list(dict.fromkeys(other.owners + joined.owners))
+        by_config.update({id(holder.config): joined for holder in joined.holders()})
+    return {module: by_config[id(module.config)] for module in attentions}
+
+
+def _choose_name(group: _Group, plan: Plan) -> str:
+    """The implementation that the group can switch to."""
+    current = {holder.config._attn_implementation or "eager" for holder in group.holders()}
+    if len(current) > 1 or not current <= {"eager", "sdpa", NAME, ADDITIVE_NAME}:
+        # flash_attention finds packed sequences in a way of its own, and flex takes other masks.
+        raise LeftAlone(
+            f"it is set to {' and '.join(map(repr, sorted(current)))} attention; "
+            "load the model with attn_implementation='sdpa' or 'eager'"
+        )
+    if any(getattr(holder.config, "output_attentions", False) for holder in group.holders()):
+        raise LeftAlone("its config asks for attention weights, which the kernel never forms")
+    was = current.pop()
+    # Flash relies on `is_causal`, and flex on masks being passed along untouched.
+    takes_bool = bool(group.owners) and all(
+        owner._supports_sdpa or (owner._supports_flash_attn and owner._supports_flex_attn)
+        for owner in group.owners
+    )
+    name = NAME if was in ("sdpa", NAME) or takes_bool else ADDITIVE_NAME
+
+    members = (member for holder in group.holders() for member in holder.modules())
+    for cls in dict.fromkeys(original_class(member) for member in members):
+        if _branches_on(cls, "sdpa" if name == NAME else "eager"):
+            raise LeftAlone(f"{cls.__name__} acts on the name of the attention implementation")
+    for module in group.attentions:
+        key = ("eager", fingerprint(module, ignore=["layer_idx"]))
+        try:
+            plan.once(key, functools.partial(_confirm, module))
+        except LeftAlone as reason:
+            raise LeftAlone(f"in {type(module).__name__}, {reason}") from reason
+    return name
+
+
+def _branches_on(cls: type, implementation: str) -> bool:
+    return any(
+        "_attn_implementation" in names_in(method) and implementation in _strings_in(method)
+        for method in _own_methods(cls)
+    )
+
+
+def _strings_in(method: Any) -> set[str]:
+    return {constant for constant in constants_in(method) if isinstance(constant, str)}
+
+
+def _confirm(module: nn.Module) -> None:
+    """Compare with the family's eager function, on the keywords that the module passes to it."""
+    cls = original_class(module)
+    functions = eager_functions(cls)
+    if len(functions) != 1:
+        raise LeftAlone("there is no single eager attention function to check against")
+    callers = [each for each in _own_methods(cls) if "ALL_ATTENTION_FUNCTIONS" in names_in(each)]
+    keywords = {keyword for method in callers for keyword in _strings_in(method)}
+    if unknown := keywords & _UNKNOWN_OPERANDS:
+        raise LeftAlone(f"attention takes `{min(unknown)}`, which the kernel does not know")
+
+    twin = probe_copy(module, ignore=["layer_idx"])
+    groups = getattr(twin, "num_key_value_groups", 1)
+    sinks = getattr(twin, "sinks", None) if "s_aux" in keywords else None
+    counts = (getattr(twin, name, None) for name in ("num_heads", "num_attention_heads", "n_heads"))
+    heads = next((n for n in counts if isinstance(n, int)), 2 * groups)
+    heads = heads if sinks is None else sinks.numel()
+    features = getattr(twin, "head_dim", None) or 8
+    offered = {
+        "scaling": 0.7 * features**-0.5,
+        "softcap": 3.0,
+        "position_bias": randn(1, heads, 3, 5),
+        "s_aux": sinks,
+    }
+    kwargs = {name: value for name, value in offered.items() if name in keywords}
+
+    q, k, v = randn(2, heads, 3, features), *(randn(2, heads // groups, 5, features) for _ in "kv")
+    visible = torch.rand(2, 1, 3, 5) < 0.6
+    visible[..., 0] = True
+    cases = {"plain inputs": (q, k, v, None), "large scores": (30 * q, k, v, visible)}
+    for training, dropout in ((False, 0.0), (True, 0.0), (True, 1.0)):
+        if dropout and "dropout" not in keywords:
+            continue
+        twin.train(training)
+        given = {**kwargs, "dropout": dropout} if "dropout" in keywords else kwargs
+        compare(
+            functools.partial(_eager_result, functions[0], twin, given),
+            lambda q, k, v, mask, given=given: attend(twin, q, k, v, mask, False, True, given),
+            {f"{case} in training" if training else case: args for case, args in cases.items()},
+            gradients=not training,
+        )
+
+
+def _eager_result(
+    eager: Callable[..., Any], module: nn.Module, kwargs: dict[str, Any], *inputs: Any
+) -> Tensor:
+    q, k, v, visible = inputs
+    mask = None if visible is None else torch.where(visible, 0.0, torch.finfo(q.dtype).min).float()
+    out: Tensor = eager(module, q, k, v, mask, **kwargs)[0]
+    return out
