@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from fusedformer.kernels.backend import unsupported
+
 
 def check_floating(name: str, value: object) -> None:
     """Raise unless `value` is a floating-point tensor."""
@@ -47,10 +49,11 @@ def check_operand(name: str, value: Tensor, shape: tuple[int, ...], device: torc
         )
 
 
-def check_probability(name: str, value: float) -> None:
-    """Raise unless `value` lies in [0, 1]."""
-    if not 0.0 <= value <= 1.0:
-        raise ValueError(f"{name} must be between 0 and 1, got {value}.")
+def check_supported(name: str, value: Tensor) -> None:
+    """Raise unless the kernels can take `value`."""
+    reason = unsupported(value)
+    if reason is not None:
+        raise ValueError(f"{name} cannot run on {value.device}: {reason}.")
 
 
 def is_readable(tensor: Tensor) -> bool:

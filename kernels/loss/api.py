@@ -1,5 +1,160 @@
 """`linear_cross_entropy` and `linear_smoothed_kl`."""
 
-from fusedformer.kernels.reference.loss import linear_cross_entropy, linear_smoothed_kl
+import torch
+from torch import Tensor
 
-__all__ = ["linear_cross_entropy", "linear_smoothed_kl"]
+from fusedformer.kernels.arguments import (
+    check_device,
+    check_floating,
+    check_indices,
+    check_operand,
+    check_supported,
+    is_readable,
+)
+from fusedformer.kernels.backend import autocast_dtype, uses_kernels
+from fusedformer.kernels.loss.autograd import loss_op, naive_loss
+from fusedformer.kernels.loss.chunks import Objective
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+    chunk_rows: int | None = None,
+) -> Tensor:
+    """`cross_entropy(linear(hidden, weight, bias), target)`, one chunk of logits at a time.
+
+    Args:
+        hidden: `[..., D]`.
+        weight: `[V, D]`, as in `nn.Linear`.
+        target: `[...]` class indices. One outside the vocabulary raises on the CPU. On a GPU, where
+            looking would stall, it makes the loss and the gradients NaN.
+        bias: `[V]`.
+        ignore_index: Rows with this target do not count.
+        label_smoothing: The share of each target that is spread over all classes, as in PyTorch.
+        reduction: `"mean"` over the rows that count, `"sum"`, or `"none"` for a loss per row.
+        chunk_rows: How many rows of logits to hold at once. By default about 256 MiB of them, or
+            for a larger weight as much as it takes in 16 bits.
+
+    Returns:
+        The loss, in fp32 also for 16-bit inputs.
+    """
+    _check_smoothing("label_smoothing", label_smoothing)
+    dtype = _check(hidden, weight, target, bias, ignore_index, reduction, chunk_rows)
+    objective = Objective(ignore_index, float(label_smoothing), False, dtype, chunk_rows or 0)
+    return _loss(hidden, weight, target, bias, objective, reduction)
+
+
+def linear_smoothed_kl(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    padding_idx: int,
+    smoothing: float,
+    reduction: str = "sum",
+    chunk_rows: int | None = None,
+) -> Tensor:
+    """The Annotated Transformer's loss, fused with its projection as in `linear_cross_entropy`.
+
+    It is the KL divergence from a target with `1 - smoothing` on the label, nothing on the class
+    `padding_idx` and `smoothing / (V - 2)` on each of the others. Rows labelled `padding_idx` do
+    not count, also not in the divisor of `reduction="mean"`.
+    """
+    _check_smoothing("smoothing", smoothing)
+    dtype = _check(hidden, weight, target, bias, padding_idx, reduction, chunk_rows)
+    classes = weight.shape[0]
+    if not 0 <= padding_idx < classes:
+        raise ValueError(
+            f"padding_idx must be a class, 0 to {classes - 1}, got {padding_idx}. For targets "
+            "without a padding class use linear_cross_entropy."
+        )
+    if smoothing > 0.0 and classes < 3:
+        raise ValueError(
+            f"smoothing needs a class besides the label and the padding, but weight has {classes} "
+            "rows. Pass smoothing=0."
+        )
+    objective = Objective(padding_idx, float(smoothing), True, dtype, chunk_rows or 0)
+    return _loss(hidden, weight, target, bias, objective, reduction)
+
+
+def _loss(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    objective: Objective,
+    reduction: str,
+) -> Tensor:
+    if not uses_kernels(hidden) or not hidden.numel():
+        return naive_loss(hidden, weight, bias, target, objective, reduction)
+    check_supported("hidden", hidden)
+    check_supported("weight", weight)
+    early = reduction != "none" and torch.is_grad_enabled()
+    wanted = [early and x is not None and x.requires_grad for x in (hidden, weight, bias)]
+    rows, labels = hidden.reshape(-1, hidden.shape[-1]), target.reshape(-1)
+    loss = loss_op(rows, weight, bias, labels, reduction, wanted, *objective)[0]
+    return loss.view(target.shape) if reduction == "none" else loss
+
+
+def _check_smoothing(name: str, value: float) -> None:
+    if not 0.0 <= value <= 1.0:
+        raise ValueError(f"{name} must be between 0 and 1, got {value}.")
+
+
+def _check(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    ignored: int,
+    reduction: str,
+    chunk_rows: int | None,
+) -> torch.dtype:
+    """Raise on bad arguments, and return the dtype that `linear` would run in."""
+    check_floating("hidden", hidden)
+    check_floating("weight", weight)
+    check_indices("target", target)
+    device = hidden.device
+    check_device("weight", weight, device)
+    check_device("target", target, device)
+    if weight.ndim != 2 or weight.shape[1:] != hidden.shape[-1:] or weight.shape[0] == 0:
+        raise ValueError(
+            "hidden must be [..., features] and weight [classes, features], as in nn.Linear, got "
+            f"{list(hidden.shape)} and {list(weight.shape)}."
+        )
+    if target.shape != hidden.shape[:-1]:
+        raise ValueError(
+            f"target must hold one class per row of hidden, shape {list(hidden.shape[:-1])}, "
+            f"got {list(target.shape)}."
+        )
+    classes = weight.shape[0]
+    if bias is not None:
+        check_operand("bias", bias, (classes,), device)
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}.")
+    if chunk_rows is not None and chunk_rows < 1:
+        raise ValueError(f"chunk_rows must be positive, or None to choose it, got {chunk_rows}.")
+    if not uses_kernels(hidden) and is_readable(target):
+        stray = target[((target < 0) | (target >= classes)) & (target != ignored)]
+        if stray.numel():
+            raise ValueError(
+                f"target must hold classes 0 to {classes - 1}, or {ignored} for rows to ignore, "
+                f"got {int(stray[0])}. Check the size of the vocabulary."
+            )
+    lower = autocast_dtype(hidden)
+    if lower is not None and hidden.dtype != torch.float64:
+        return lower
+    for name, operand in (("weight", weight), ("bias", bias)):
+        if operand is not None and operand.dtype != hidden.dtype:
+            raise TypeError(
+                f"{name} must have the dtype of hidden, {hidden.dtype}, got {operand.dtype}. "
+                "Cast one of them, or use torch.autocast."
+            )
+    return hidden.dtype

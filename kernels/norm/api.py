@@ -6,11 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.arguments import check_floating, check_operand, check_probability
+from fusedformer.kernels.arguments import check_floating, check_operand, check_supported
+from fusedformer.kernels.backend import DTYPES, unsupported, uses_kernels, warn_fallback
+from fusedformer.kernels.dropout import check_probability, draw_keys
+from fusedformer.kernels.norm.autograd import add_norm_op, norm_op
 from fusedformer.kernels.reference import norm as reference
 
 KINDS = ("layer", "unbiased_std", "rms")
-_OUT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_NO_FLOAT64 = "the kernels return float32, float16 or bfloat16, not float64"
 # CUDA autocast has always run layer_norm in fp32, and rms_norm only in newer PyTorch.
 _AUTOCAST_WIDENS_RMS = torch._C._dispatch_has_kernel_for_dispatch_key(
     "aten::rms_norm", "AutocastCUDA"
@@ -100,9 +103,19 @@ def add_norm(
     check_operand("residual", residual, x.shape, device)
     if x_bias is not None:
         check_operand("x_bias", x_bias, shape, device)
-    check_probability("dropout_p", dropout_p)
+    check_probability(dropout_p)
     _check_affine(weight, bias, eps, weight_offset, shape, device)
     out_dtype = _result_dtype(residual, kind, out_dtype)
+    if uses_kernels(x) and x.numel():
+        check_supported("x", x)
+        check_supported("residual", residual)
+        if out_dtype not in DTYPES:
+            raise TypeError(f"{_NO_FLOAT64}. Pass out_dtype=torch.float32.")
+        width = shape[0]
+        keys = draw_keys(x.numel() // width, width, device) if dropout_p > 0.0 else None
+        options = (kind, out_dtype, float(eps), float(weight_offset))
+        out, _, h = add_norm_op(residual, weight, bias, *options, x, x_bias, keys, dropout_p)
+        return out, h
     return reference.add_norm(
         x,
         residual,
@@ -146,6 +159,11 @@ def _norm(
         out = _norm(flat, math.prod(shape), weight, bias, eps, kind, weight_offset, out_dtype)
         return out.unflatten(-1, shape)
     out_dtype = _result_dtype(x, kind, out_dtype)
+    if uses_kernels(x) and x.numel():
+        reason = unsupported(x) or (None if out_dtype in DTYPES else _NO_FLOAT64)
+        if reason is None:
+            return norm_op(x, weight, bias, kind, out_dtype, float(eps), float(weight_offset))[0]
+        warn_fallback(reason)
     return reference.norm(
         x, weight, bias, eps, kind=kind, weight_offset=weight_offset, out_dtype=out_dtype
     )
@@ -172,7 +190,7 @@ def _check_affine(
 def _result_dtype(x: Tensor, kind: str, requested: torch.dtype | None) -> torch.dtype:
     """Return the dtype asked for, or else the one that PyTorch's own norm of `x` has."""
     if requested is not None:
-        if requested not in _OUT_DTYPES:
+        if requested not in DTYPES and requested != torch.float64:
             raise TypeError(
                 f"out_dtype must be float32, bfloat16, float16 or float64, got {requested!r}."
             )

@@ -1,15 +1,19 @@
 """Dropout, and the feed-forward block's activation, in naive PyTorch."""
 
-import torch
 from torch import Tensor
 from torch.nn import functional
+
+
+def survivor_scale(p: float) -> float:
+    """What dropout multiplies the elements that it keeps by."""
+    return 1.0 / (1.0 - p) if p < 1.0 else 0.0
 
 
 def dropout(x: Tensor, p: float, keep: Tensor | None = None) -> Tensor:
     """Zero elements with probability `p` and rescale the rest. A bool `keep` fixes the draw."""
     if keep is None:
         return functional.dropout(x, p) if p > 0.0 else x
-    return torch.where(keep, x * (1.0 / (1.0 - p) if p < 1.0 else 0.0), 0.0)
+    return x * keep * survivor_scale(p)
 
 
 def bias_relu_dropout(

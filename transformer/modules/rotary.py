@@ -40,7 +40,7 @@ class RotaryEmbedding(nn.Module):
     def forward(
         self, q: Tensor, k: Tensor, positions: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Rotate `q` and `k`, `[B, H, L, D]`, at `positions`: `[L]`, `[B, L]` or by default 0 on."""
+        """Rotate `q` and `k`, `[B, H, L, D]`, at `positions`: `[L]`, `[B, L]` or else 0 on."""
         for name, x in (("q", q), ("k", k)):
             check_floating(name, x)
             if x.ndim < 2 or x.shape[-1] < self.dim:
@@ -62,7 +62,7 @@ class RotaryEmbedding(nn.Module):
         return rope_qk(q, k, cos, sin, interleaved=self.interleaved)
 
     def tables(self, length: int, device: torch.device | str | None = None) -> RopeTables:
-        """Return `[length, dim/2]` tables, by default on the module's device. Do not modify them."""
+        """Return `[length, dim/2]` tables, by default on the module's device. Read only."""
         if length < 0:
             raise ValueError(f"length must be zero or positive, got {length}.")
         device = self._placement.device if device is None else torch.device(device)

@@ -1,0 +1,200 @@
+"""The norms as PyTorch ops."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedformer.kernels.dropout import describe_dropout, dropout_factors
+from fusedformer.kernels.norm.backward import Gradients, launch_backward
+from fusedformer.kernels.norm.formula import empty_statistics
+from fusedformer.kernels.norm.forward import NO_BRANCH, Branch, launch_forward
+from fusedformer.kernels.op import differentiable, naive_gradients, opaque
+from fusedformer.kernels.reference import norm as reference
+from fusedformer.kernels.rowwise import dense, empty_dense, matrix
+
+
+def _allocate_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    kind: str,
+    out_dtype: torch.dtype,
+    *_: Any,
+) -> tuple[Tensor, Tensor]:
+    return empty_dense(x, out_dtype), empty_statistics(x, kind)
+
+
+def _norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    kind: str,
+    out_dtype: torch.dtype,
+    eps: float,
+    weight_offset: float,
+) -> tuple[Tensor, Tensor]:
+    out, statistics = _allocate_norm(x, weight, bias, kind, out_dtype)
+    launch_forward(x, NO_BRANCH, weight, bias, out, statistics, eps, kind, weight_offset)
+    return out, statistics
+
+
+def _allocate_add_norm(residual: Tensor, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return *_allocate_norm(residual, *options), empty_dense(residual, residual.dtype)
+
+
+def _add_norm(
+    residual: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    kind: str,
+    out_dtype: torch.dtype,
+    eps: float,
+    weight_offset: float,
+    x: Tensor,
+    x_bias: Tensor | None,
+    keys: Tensor | None,
+    dropout_p: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    out, statistics, h = _allocate_add_norm(residual, weight, bias, kind, out_dtype)
+    branch = Branch(matrix(x), dense(x_bias), describe_dropout(keys, x.shape[-1], dropout_p), h)
+    launch_forward(residual, branch, weight, bias, out, statistics, eps, kind, weight_offset)
+    return out, statistics, h
+
+
+def _empty_gradients(h: Tensor, dtypes: tuple[torch.dtype | None, ...]) -> list[Tensor | None]:
+    """One tensor for each field of `Gradients` that has a dtype."""
+    width = h.shape[-1]
+    return [
+        None
+        if dtype is None
+        else (empty_dense(h, dtype) if field < 2 else h.new_empty(width, dtype=dtype))
+        for field, dtype in enumerate(dtypes)
+    ]
+
+
+def _gradients(
+    grad_out: Tensor,
+    grad_h: Tensor | None,
+    h: Tensor,
+    statistics: Tensor,
+    weight: Tensor | None,
+    keys: Tensor | None,
+    dropout_p: float,
+    kind: str,
+    eps: float,
+    weight_offset: float,
+    h_dtype: torch.dtype | None,
+    x_dtype: torch.dtype | None,
+    weight_dtype: torch.dtype | None,
+    bias_dtype: torch.dtype | None,
+    x_bias_dtype: torch.dtype | None,
+) -> list[Tensor]:
+    """The gradients that were given a dtype, in that order. An op cannot return `None`."""
+    dtypes = (h_dtype, x_dtype, weight_dtype, bias_dtype, x_bias_dtype)
+    results = Gradients(*_empty_gradients(h, dtypes))
+    dropout = describe_dropout(keys, h.shape[-1], dropout_p)
+    launch_backward(
+        grad_out, grad_h, h, statistics, weight, dropout, results, eps, kind, weight_offset
+    )
+    return [result for result in results if result is not None]
+
+
+_gradients_op = opaque(
+    "norm_backward",
+    _gradients,
+    lambda *args: [g for g in _empty_gradients(args[2], args[-5:]) if g is not None],
+)
+
+
+def _save_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    x, weight, bias, kind, _, eps, weight_offset = inputs
+    ctx.options = (0.0, kind, eps, weight_offset)
+    ctx.save_for_backward(x, output[1], weight, bias, None)
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _save_add_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    _, weight, bias, kind, _, eps, weight_offset, x, x_bias, keys, dropout_p = inputs
+    ctx.options = (dropout_p, kind, eps, weight_offset)
+    ctx.branch_dtypes = (x.dtype, None if x_bias is None else x_bias.dtype)
+    ctx.save_for_backward(output[2], output[1], weight, bias, keys)
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(
+    ctx: Any,
+    grad_out: Tensor | None,
+    grad_h: Tensor | None,
+    x_dtype: torch.dtype | None = None,
+    x_bias_dtype: torch.dtype | None = None,
+) -> Gradients:
+    """The wanted gradients of either op. `x` and `x_bias` are wanted if they have a dtype."""
+    h, statistics, weight, bias, keys = ctx.saved_tensors
+    needs = ctx.needs_input_grad
+    if grad_out is None or torch.is_grad_enabled():
+        dh, dweight, dbias = _naive_backward(grad_out, grad_h, h, weight, bias, *ctx.options[1:])
+        dx = dh
+        if dh is not None and keys is not None:
+            dx = dh * dropout_factors(keys, h.shape[-1], ctx.options[0]).to(dh.dtype).view(h.shape)
+        wants_sum = dx is not None and x_bias_dtype is not None
+        dx_bias = dx.reshape(-1, h.shape[-1]).sum(0) if dx is not None and wants_sum else None
+        return Gradients(dh, dx, dweight, dbias, dx_bias)
+
+    # Without dropout or a cast, the residual and the branch get one and the same tensor.
+    shared = needs[0] and keys is None and x_dtype == h.dtype
+    dtypes = (
+        h.dtype if needs[0] else None,
+        None if shared else x_dtype,
+        weight.dtype if needs[1] else None,
+        bias.dtype if needs[2] else None,
+        x_bias_dtype,
+    )
+    found = iter(
+        _gradients_op(grad_out, grad_h, h, statistics, weight, keys, *ctx.options, *dtypes)
+    )
+    dh, dx, dweight, dbias, dx_bias = [None if dtype is None else next(found) for dtype in dtypes]
+    return Gradients(dh, dh if shared else dx, dweight, dbias, dx_bias)
+
+
+def _naive_backward(
+    grad_out: Tensor | None,
+    grad_h: Tensor | None,
+    h: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    kind: str,
+    eps: float,
+    weight_offset: float,
+) -> list[Tensor | None]:
+    """Differentiable gradients of `h`, weight and bias. Also serves if only `h` was used."""
+    if grad_out is None:
+        return [grad_h, None, None]
+    formula = functools.partial(
+        reference.norm, eps=eps, kind=kind, weight_offset=weight_offset, out_dtype=grad_out.dtype
+    )
+    dh, *parameters = naive_gradients(formula, (h, weight, bias), (grad_out,))
+    return [dh if dh is None or grad_h is None else dh + grad_h, *parameters]
+
+
+def _norm_backward(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    found = _backward(ctx, grad_out, None)
+    return found.h, found.weight, found.bias, None, None, None, None
+
+
+def _add_norm_backward(
+    ctx: Any, grad_out: Tensor | None, _: None, grad_h: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    needs = ctx.needs_input_grad[7:9]
+    dtypes = [dtype if need else None for dtype, need in zip(ctx.branch_dtypes, needs, strict=True)]
+    dh, dx, dweight, dbias, dx_bias = _backward(ctx, grad_out, grad_h, *dtypes)
+    return dh, dweight, dbias, None, None, None, None, dx, dx_bias, None, None
+
+
+norm_op = differentiable("norm", _norm, _allocate_norm, _save_norm, _norm_backward)
+add_norm_op = differentiable(
+    "add_norm", _add_norm, _allocate_add_norm, _save_add_norm, _add_norm_backward
+)

@@ -1,0 +1,174 @@
+"""The RoPE kernel and its launchers. The backward pass is the same kernel with `inverse` set."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedformer.kernels.backend import architecture
+from fusedformer.kernels.language import tl, triton
+from fusedformer.kernels.launch import ceil_div, launch, power_of_two
+from fusedformer.kernels.rope.rotation import (
+    Angles,
+    describe_angles,
+    in_table,
+    rotate_pairs,
+    rotate_tile,
+)
+from fusedformer.kernels.rope.tables import RopeTables
+from fusedformer.kernels.rowwise import RowShape, row_tunable
+from fusedformer.kernels.strided import Strided, address, strided
+from fusedformer.kernels.tiles import Tiles
+
+MAX_HEAD_DIM = 8192
+# Heads in one tile read the same angles, which are up to twice the size of the data they turn.
+_HEADS_PER_TILE = 4
+
+
+class Job(NamedTuple):
+    """One `[B, H, L, D]` tensor to rotate. A tile holds `GROUP` heads at a run of positions."""
+
+    source: Strided
+    target: Strided
+    length: int
+    groups: int
+    GROUP: tl.constexpr  # Last, or Triton 3.6 forgets which strides above are 1.
+
+
+class Positions(NamedTuple):
+    """A `[B, L]` index tensor: its pointer, then its strides."""
+
+    ptr: tl.tensor
+    batch: int
+    seq: int
+
+
+def _default_tiles(architecture: int, shape: RowShape) -> Tiles:
+    # 32 bytes a thread: one 128-bit load from each half.
+    rows = max(4096 // (shape.width * shape.loaded), 1)
+    return Tiles(rows, shape.width, min(max(rows * shape.width // 2048, 4), 16), 1)
+
+
+TILES = row_tunable("rope", _default_tiles)
+
+
+def rotate(
+    x: Tensor, tables: RopeTables, positions: Tensor | None = None, inverse: bool = False
+) -> Tensor:
+    """Rotate one `[B, H, L, D]` tensor, with no checks and no autograd. See `rotate_all`."""
+    return rotate_all((x,), tables, positions, inverse)[0]
+
+
+def rotate_all(
+    tensors: Sequence[Tensor], tables: RopeTables, positions: Tensor | None, inverse: bool
+) -> list[Tensor]:
+    """Rotate one or two `[B, H, L, D]` tensors of one `D` in one launch, keeping their layouts.
+
+    `positions` is `[L]` or `[B or 1, L]`, by default 0 to `L - 1`.
+    """
+    first = tensors[0]
+    device, dim = first.device, first.shape[3]
+    shape = RowShape(power_of_two(dim), first.element_size())
+    tiles = TILES.tiles(architecture(device), shape)
+    results = [torch.empty_like(x) for x in tensors]
+    jobs, programs = [], []
+    for x, result in zip(tensors, results, strict=True):
+        batch, heads, length, _ = x.shape
+        group = min(heads & -heads, _HEADS_PER_TILE, tiles.rows) or 1
+        jobs.append(Job(strided(x), strided(result), length, heads // group, tl.constexpr(group)))
+        programs.append(batch * (heads // group) * ceil_div(length, tiles.rows // group))
+    index = None
+    if positions is not None:
+        per_sample = positions.ndim == 2 and positions.shape[0] > 1
+        index = Positions(positions, positions.stride(0) if per_sample else 0, positions.stride(-1))
+    launch(
+        rope,
+        (sum(programs),),
+        device,
+        jobs[0],
+        jobs[1] if len(jobs) > 1 else None,
+        programs[0],
+        describe_angles(tables),
+        index,
+        DIM=dim,
+        ROWS=tiles.rows,
+        INVERSE=inverse,
+        warps=tiles.warps,
+    )
+    return results
+
+
+@triton.jit(do_not_specialize=["q_programs"])
+def rope(
+    q: Job,
+    k: Job | None,
+    q_programs: int,
+    angles: Angles,
+    index: Positions | None,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    INVERSE: tl.constexpr,
+) -> None:
+    """The first `q_programs` programs rotate a tile of `q` each, and the others one of `k`."""
+    program = tl.program_id(0)
+    if k is None or program < q_programs:
+        _rotate_job(q, program, angles, index, DIM, ROWS, INVERSE)
+    else:
+        _rotate_job(k, program - q_programs, angles, index, DIM, ROWS, INVERSE)
+
+
+@triton.constexpr_function
+def _block(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+@triton.jit
+def _rotate_job(
+    job: Job,
+    program: tl.tensor,
+    angles: Angles,
+    index: Positions | None,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    INVERSE: tl.constexpr,
+) -> None:
+    PAIRS: tl.constexpr = angles.PAIRS
+    RUN: tl.constexpr = ROWS // job.GROUP
+    runs = (job.length + RUN - 1) // RUN
+    run = program // job.groups
+    batch = run // runs
+    seq = run % runs * RUN + tl.arange(0, ROWS) // job.GROUP
+    heads = (program % job.groups * job.GROUP + tl.arange(0, ROWS) % job.GROUP)[:, None]
+    valid = seq < job.length
+    if index is None:
+        positions = seq
+    else:
+        where = batch.to(tl.int64) * index.batch + seq.to(tl.int64) * index.seq
+        positions = tl.load(index.ptr + where, valid, 0)
+    source = address(job.source, batch, heads, seq[:, None], 0)
+    target = address(job.target, batch, heads, seq[:, None], 0)
+
+    if angles.INTERLEAVED:
+        features = tl.arange(0, _block(DIM)).to(tl.int64)[None, :]
+        inside = valid[:, None] & (features < DIM)
+        tile = tl.load(source + features * job.source.dim, inside, 0.0)
+        rotated = rotate_tile(tile, angles, batch, positions, valid, INVERSE)
+        tl.store(target + features * job.target.dim, rotated, inside)
+    else:
+        # Loading the halves apart puts both members of a pair in one thread, at any width.
+        low = tl.arange(0, _block(PAIRS)).to(tl.int64)[None, :]
+        high = low + PAIRS
+        inside = valid[:, None] & (low < PAIRS)
+        first = tl.load(source + low * job.source.dim, inside, 0.0)
+        second = tl.load(source + high * job.source.dim, inside, 0.0)
+        if DIM > 2 * PAIRS:
+            rest = 2 * PAIRS + tl.arange(0, _block(DIM - 2 * PAIRS)).to(tl.int64)[None, :]
+            passing = valid[:, None] & (rest < DIM)
+            unturned = tl.load(source + rest * job.source.dim, passing, 0.0)
+            known = in_table(angles, positions)[:, None]
+            unturned = tl.where(known, unturned.to(tl.float32), float("nan"))
+            tl.store(target + rest * job.target.dim, unturned, passing)
+        first, second = rotate_pairs(first, second, angles, batch, positions, valid, INVERSE)
+        tl.store(target + low * job.target.dim, first, inside)
+        tl.store(target + high * job.target.dim, second, inside)
