@@ -37,6 +37,6 @@ class PositionalEncoding(nn.Module):
 
 
 def rotate(x: Tensor, rotary: RotaryEmbedding) -> Tensor:
-    """Rotate `[B, ..., L, D]` by its positions, in naive PyTorch: `rotary` only lends its tables."""
+    """Rotate `[B, ..., L, D]` in naive PyTorch: `rotary` only lends its tables."""
     tables = rotary.tables(x.size(-2), x.device)
     return rope(x, tables.cos, tables.sin, interleaved=tables.interleaved)

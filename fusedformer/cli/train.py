@@ -1,0 +1,252 @@
+"""`fusedformer train`."""
+
+import dataclasses
+import itertools
+import math
+import shlex
+import tempfile
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from fusedformer.transformer.training.recipe import Architecture, Recipe
+    from fusedformer.transformer.training.run import Run
+
+_SECONDS_BETWEEN_SAVES = 60
+_INTERRUPTED = 130
+
+
+class Model(StrEnum):
+    GPT = "gpt"
+    ENCODER_DECODER = "encoder-decoder"
+
+
+def _option(text: str) -> Any:
+    return typer.Option(help=text, show_default=False)
+
+
+def train(
+    model: Annotated[Model, typer.Argument(help="Which reference model to train.")],
+    data: Annotated[
+        Path | None, _option("GPT: a UTF-8 text file. Default: Python's language reference.")
+    ] = None,
+    source: Annotated[
+        Path | None, _option("Encoder-decoder: one sentence a line. Default: the copy task.")
+    ] = None,
+    target: Annotated[Path | None, _option("The translations of --source, line by line.")] = None,
+    preset: Annotated[
+        str | None,
+        _option("GPT: tiny (default) or 10.8m. Encoder-decoder: tiny, small (for files) or base."),
+    ] = None,
+    steps: Annotated[int | None, _option("Steps in all. Default: the preset's.")] = None,
+    batch_size: Annotated[int | None, _option("Rows a step, over all processes.")] = None,
+    learning_rate: Annotated[float | None, _option("The rate, or its peak.")] = None,
+    eval_every: Annotated[int | None, _option("Steps between evaluations.")] = None,
+    eval_batches: Annotated[int | None, _option("Batches of each split to evaluate.")] = None,
+    seed: Annotated[int | None, _option("Default: 1337.")] = None,
+    rope: Annotated[bool, typer.Option("--rope", help="Use rotary positions.")] = False,
+    naive: Annotated[bool, typer.Option("--naive", help="Run the naive PyTorch model.")] = False,
+    bf16: Annotated[bool, typer.Option("--bf16", help="Use bfloat16 autocast.")] = False,
+    device: Annotated[str | None, _option("cpu, cuda or cuda:N. Default: a GPU if any.")] = None,
+    out: Annotated[
+        Path | None, _option("A new checkpoint file. Default: MODEL.safetensors, or MODEL-2...")
+    ] = None,
+    resume: Annotated[Path | None, _option("Continue this checkpoint, and update it.")] = None,
+) -> None:
+    """Train a reference model on your text, or on a built-in task."""
+    import torch
+    from rich.console import Console
+
+    from fusedformer.transformer.training.checkpoint import load_checkpoint
+    from fusedformer.transformer.training.processes import choose_device, process_group
+    from fusedformer.transformer.training.run import Run
+
+    architecture: Architecture = "gpt" if model is Model.GPT else "encoder-decoder"
+    options = {
+        "files": _files(architecture, data, source, target),
+        "steps": steps,
+        "batch_size": batch_size,
+        "learning_rate": learning_rate,
+        "evaluate_every": eval_every,
+        "evaluation_batches": eval_batches,
+        "seed": seed,
+    }
+    given = {name: value for name, value in options.items() if value is not None}
+    checkpoint = None if resume is None else load_checkpoint(resume)
+    if checkpoint is None:
+        recipe = _new_recipe(architecture, preset, rope, given)
+    else:
+        recipe = _resumed_recipe(checkpoint.recipe, architecture, preset, rope, given)
+        if checkpoint.step >= recipe.steps:
+            raise ValueError(
+                f"{resume} has taken {checkpoint.step} steps already. To go on, pass a larger "
+                "--steps."
+            )
+    path = _destination(architecture, out, resume)
+    where = choose_device(device)
+    with process_group(where):
+        autocast = torch.bfloat16 if bf16 else None
+        run = Run(recipe, where, naive=naive, autocast=autocast, resume=checkpoint)
+        del checkpoint
+        console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+        console.quiet = run.rank > 0
+        _introduce(run, console)
+        finished = _loop(run, path, console)
+    name = shlex.quote(str(path))
+    if not finished:
+        flags = " --naive" * naive + " --bf16" * bf16
+        console.print(f"Interrupted before step {run.step} and saved. To go on:")
+        console.print(f"  fusedformer train {architecture} --resume {name}{flags}")
+        raise typer.Exit(_INTERRUPTED)
+    prompt = " --prompt TEXT" * (architecture == "encoder-decoder")
+    console.print(f"Saved {path}. Try it with: fusedformer generate {name}{prompt}")
+
+
+def _files(
+    architecture: "Architecture", data: Path | None, source: Path | None, target: Path | None
+) -> tuple[str, ...] | None:
+    if architecture == "gpt" and (source or target):
+        raise ValueError("--source and --target are for the encoder-decoder. Use --data FILE.")
+    if architecture != "gpt" and (data or (source is None) != (target is None)):
+        raise ValueError("The encoder-decoder takes two files: --source FILE --target FILE.")
+    return tuple(str(path.absolute()) for path in (data, source, target) if path) or None
+
+
+def _new_recipe(
+    architecture: "Architecture", preset: str | None, rope: bool, given: dict[str, Any]
+) -> "Recipe":
+    from fusedformer.transformer.training.recipe import PRESETS
+
+    presets = PRESETS[architecture]
+    name = preset or ("small" if architecture != "gpt" and "files" in given else "tiny")
+    if name.lower() not in presets:
+        raise ValueError(f"Expected --preset to be one of {', '.join(presets)}, got {name!r}.")
+    recipe = presets[name.lower()]
+    shape = {**recipe.shape, "positions": "rope"} if rope else recipe.shape
+    return dataclasses.replace(recipe, shape=shape, **given)
+
+
+def _resumed_recipe(
+    saved: "Recipe",
+    architecture: "Architecture",
+    preset: str | None,
+    rope: bool,
+    given: dict[str, Any],
+) -> "Recipe":
+    """The saved recipe. Its files may have moved and its end may move; the rest must agree."""
+    if saved.architecture != architecture:
+        raise ValueError(f"The checkpoint is of the {saved.architecture}, not the {architecture}.")
+    was_rope = saved.shape.get("positions") == "rope"
+    if (rope and not was_rope) or (
+        preset and _new_recipe(architecture, preset, was_rope, {}).shape != saved.shape
+    ):
+        raise ValueError("The checkpoint holds another model. Leave out --preset and --rope.")
+    for name, value in given.items():
+        if name not in ("files", "steps") and value != getattr(saved, name):
+            raise ValueError(
+                f"The checkpoint was trained with {name} {getattr(saved, name)}, not {value}. "
+                "Leave that option out, or start a new run."
+            )
+    return dataclasses.replace(saved, **given)
+
+
+def _destination(architecture: str, out: Path | None, resume: Path | None) -> Path:
+    """Where to save: never a file that exists, unless it is the run being resumed."""
+    if out is not None and out.exists() and not (resume and out.samefile(resume)):
+        raise FileExistsError(
+            f"{out} exists already. Choose another --out, or continue it with --resume."
+        )
+    names = (f"{architecture}{f'-{n}' * (n > 1)}.safetensors" for n in itertools.count(1))
+    path = out or resume or next(Path(name) for name in names if not Path(name).exists())
+    try:  # Better to find out now than after the training.
+        tempfile.TemporaryFile(dir=next(p for p in path.absolute().parents if p.exists())).close()
+    except OSError as error:
+        raise OSError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
+    return path
+
+
+def _introduce(run: "Run", console: "Console") -> None:
+    if run.naive:
+        how = "the naive PyTorch path"
+    elif run.device.type == "cuda":
+        how = "the fused kernels"
+    else:
+        how = "the PyTorch path, as the Triton kernels need a GPU"
+    where = "the CPU" if run.device.type == "cpu" else str(run.device)
+    parameters = sum(parameter.numel() for parameter in run.model.parameters())
+    processes = f", in {run.ranks} processes" * (run.ranks > 1)
+    console.print(f"Training {parameters:,} parameters on {run.task.summary}")
+    console.print(f"Running on {where}{processes}: {how}")
+
+
+def _loop(run: "Run", path: Path, console: "Console") -> bool:
+    """Train to the end, or to an interrupt, and save. Returns whether it was the end."""
+    import torch
+    from rich import progress
+
+    from fusedformer.transformer.training.checkpoint import save_checkpoint
+    from fusedformer.transformer.training.processes import deferred_interrupts
+
+    def save() -> None:
+        if not all(parameter.isfinite().all() for parameter in run.model.parameters()):
+            raise _diverged(run)
+        if run.rank == 0:
+            save_checkpoint(path, run.checkpoint())
+
+    def now() -> float:
+        if run.device.type == "cuda":
+            torch.cuda.synchronize(run.device)
+        return time.perf_counter()
+
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.description}"),
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    started = saved = now()
+    paused, speed = 0.0, ""
+    with deferred_interrupts() as interrupted, bar:
+        line = bar.add_task("", total=run.recipe.steps, completed=run.step)
+        while run.step < run.recipe.steps and not interrupted():
+            if run.evaluation_is_due:
+                pause = now()
+                if pause - saved > _SECONDS_BETWEEN_SAVES:
+                    save()  # Before the evaluation, which draws batches: a resumed run repeats it.
+                    saved = pause
+                console.print(_evaluation(run))
+                paused += now() - pause
+            run.advance()
+            speed = f"{run.tokens / (time.perf_counter() - started - paused):,.0f} tokens/s"
+            bar.update(line, completed=run.step, description=speed)
+        seconds = now() - started
+        save()
+    speed = f"{run.tokens / max(seconds - paused, 1e-9):,.0f} tokens/s"
+    console.print(f"Took {seconds:.1f} s in all; the training steps ran at {speed}")
+    return run.step == run.recipe.steps
+
+
+def _evaluation(run: "Run") -> str:
+    losses = run.evaluate()
+    if not all(math.isfinite(loss) for loss in losses.values()):
+        raise _diverged(run)
+    parts = [f"{name} loss {loss:.4f}" for name, loss in losses.items()]
+    if (share := run.exact_copies()) is not None:
+        parts.append(f"exact copies {share:.1%}")
+    return f"step {run.step}: {', '.join(parts)}"
+
+
+def _diverged(run: "Run") -> ValueError:
+    return ValueError(
+        f"Training has diverged by step {run.step}, and that state was not saved. "
+        "Start again with a lower --learning-rate."
+    )

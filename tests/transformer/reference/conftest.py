@@ -1,0 +1,3 @@
+from tests.transformer.reference.replay import graph_device
+
+__all__ = ["graph_device"]

@@ -1,0 +1,125 @@
+"""Two ways to apply a model's `nn.Linear` layers: as they are, or joined and cast beforehand."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fusedformer.kernels.activation import bias_relu_dropout
+from fusedformer.transformer.modules.projection import is_plain_linear, project, project_joined
+
+Group = tuple[nn.Module, ...]
+
+
+class Linears:
+    """Reads each layer when it is used, and calls those with hooks or adapters."""
+
+    def split(self, x: Tensor, layers: Group) -> tuple[Tensor, ...]:
+        """Each layer's output."""
+        return project(x, layers)
+
+    def joined(self, x: Tensor, layers: Group) -> Tensor:
+        """The layers' outputs side by side."""
+        return project_joined(x, layers)
+
+    def without_bias(self, x: Tensor, layer: nn.Module) -> tuple[Tensor, Tensor | None]:
+        """The layer's output, as a product and the bias that the next kernel is to add.
+
+        That kernel's backward pass then sums the bias gradient while it has the values at hand.
+        """
+        if isinstance(layer, nn.Linear) and is_plain_linear(layer):
+            return F.linear(x, layer.weight), layer.bias
+        return layer(x), None
+
+    def rectified(self, x: Tensor, layer: nn.Module, dropout_p: float) -> Tensor:
+        """`dropout(relu(layer(x)))`."""
+        return bias_relu_dropout(*self.without_bias(x, layer), dropout_p)
+
+
+class PreparedLinears(Linears):
+    """Joins each group of plain layers into one matrix of `dtype`, all in one multi-tensor copy.
+
+    Autocast would launch two casts for every parameter, and `torch.cat` one more for every group.
+    Gradients flow back to the parameters, so build one for each training step.
+    """
+
+    def __init__(self, groups: Sequence[Group], dtype: torch.dtype | None = None) -> None:
+        self._stacks: dict[tuple[Group, str], list[Tensor]] = {}
+        self._ready: dict[tuple[Group, str], Tensor] = {}
+        for group in groups:
+            for name in ("weight", "bias"):
+                parts = [p for layer in group if (p := layer._parameters[name]) is not None]
+                if len(parts) == 1 and dtype in (None, parts[0].dtype):
+                    self._ready[group, name] = parts[0]
+                elif parts:
+                    self._stacks[group, name] = parts
+        if self._stacks:
+            counts = [len(parts) for parts in self._stacks.values()]
+            stacked = _Stack.apply(counts, dtype, *self._parts())
+            self._ready.update(zip(self._stacks, stacked, strict=True))
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Copy the parameters' present values in, at the addresses that a CUDA graph knows."""
+        if self._stacks:
+            counts = [len(parts) for parts in self._stacks.values()]
+            stacked = [self._ready[key] for key in self._stacks]
+            torch._foreach_copy_(_pieces(stacked, counts), self._parts())
+
+    def split(self, x: Tensor, layers: Group) -> tuple[Tensor, ...]:
+        return self.joined(x, layers).chunk(len(layers), dim=-1)
+
+    def joined(self, x: Tensor, layers: Group) -> Tensor:
+        return F.linear(x, *self._affine(layers))
+
+    def without_bias(self, x: Tensor, layer: nn.Module) -> tuple[Tensor, Tensor | None]:
+        weight, bias = self._affine((layer,))
+        return F.linear(x, weight), bias
+
+    def rectified(self, x: Tensor, layer: nn.Module, dropout_p: float) -> Tensor:
+        weight, bias = self._affine((layer,))
+        if torch.is_grad_enabled() or dropout_p or bias is None or x.dtype != weight.dtype:
+            return super().rectified(x, layer, dropout_p)
+        # cuBLAS adds the bias and rectifies in the GEMM's epilogue, but has no gradient for it.
+        rows = torch._addmm_activation(bias, x.flatten(0, -2), weight.t())
+        return rows.view(*x.shape[:-1], weight.size(0))
+
+    def _affine(self, layers: Group) -> tuple[Tensor, Tensor | None]:
+        return self._ready[layers, "weight"], self._ready.get((layers, "bias"))
+
+    def _parts(self) -> list[Tensor]:
+        return [part for parts in self._stacks.values() for part in parts]
+
+
+def _pieces(stacked: Sequence[Tensor], counts: Sequence[int]) -> list[Tensor]:
+    return [piece for stack, n in zip(stacked, counts, strict=True) for piece in stack.chunk(n)]
+
+
+class _Stack(torch.autograd.Function):
+    """`torch.cat(run).to(dtype)` for consecutive runs of `counts` equally shaped `parts`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, counts: list[int], dtype: torch.dtype | None, *parts: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.counts, ctx.dtypes = counts, [part.dtype for part in parts]
+        stacked, start = [], 0
+        for count in counts:
+            first = parts[start]
+            stacked.append(first.new_empty((count * first.size(0), *first.shape[1:]), dtype=dtype))
+            start += count
+        torch._foreach_copy_(_pieces(stacked, counts), list(parts))
+        return tuple(stacked)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        pieces = _pieces(gradients, ctx.counts)
+        dtypes = cast(list[torch.dtype], ctx.dtypes)
+        # Autograd would cast them one at a time, which only a second derivative needs.
+        if torch.is_grad_enabled() or [piece.dtype for piece in pieces] == dtypes:
+            return None, None, *pieces
+        widened = [p.new_empty(p.shape, dtype=t) for p, t in zip(pieces, dtypes, strict=True)]
+        torch._foreach_copy_(widened, pieces)
+        return None, None, *widened

@@ -1,0 +1,1 @@
+"""Generation with both reference models: a preallocated KV cache and one graph replay a token."""

@@ -1,0 +1,1 @@
+"""Training the two reference models: losses, steps, data, checkpoints and whole runs."""

@@ -1,0 +1,142 @@
+"""From the user's files to token ids, and back."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+PAD, BOS, EOS = 0, 1, 2
+UNKNOWN = "<unk>"
+_SPECIAL = ("<pad>", "<s>", "</s>")
+MOST_WORDS = 37_000
+LONGEST_SENTENCE = 1024
+LARGEST_FILE = 1 << 30
+
+# A word or a mark, with the space before it, so that joining them restores the sentence. Chinese
+# and Japanese have no spaces, and go by characters.
+_WORD = re.compile(r" ?(?:[^\W\u3040-\u30ff\u3400-\u9fff]+|\S)")
+
+
+def read_text(path: Path) -> str:
+    """A UTF-8 file, without its byte-order mark and with any kind of line end as `\\n`."""
+    try:
+        if (size := path.stat().st_size) > LARGEST_FILE:
+            raise ValueError(
+                f"Expected at most {LARGEST_FILE:,} bytes, but {path} has {size:,}. Use a part."
+            )
+        return path.read_text(encoding="utf-8-sig")
+    except FileNotFoundError:
+        raise FileNotFoundError(f"There is no file {path}. Check the path.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(
+            f"Expected UTF-8 text, but {path} cannot be decoded: line {line} has the byte "
+            f"0x{error.object[error.start]:02x}. Save the file as UTF-8."
+        ) from None
+
+
+def default_text() -> str:
+    """The parts of Python's language reference that ship with the interpreter."""
+    from pydoc_data.topics import topics
+
+    return "\n".join(dict.fromkeys(topics[name] for name in sorted(topics)))
+
+
+def read_pairs(source: Path, target: Path) -> list[tuple[list[str], list[str]]]:
+    """The words of two files whose lines correspond. Lines that are blank in both are skipped."""
+    # `splitlines` would also break at form feeds and the like, which only one side may have.
+    sides = [read_text(path).rstrip().split("\n") for path in (source, target)]
+    if len(sides[0]) != len(sides[1]):
+        raise ValueError(
+            f"The files are misaligned: {source} has {len(sides[0])} lines and {target} has "
+            f"{len(sides[1])}. Each line must be the translation of the same line in the other."
+        )
+    pairs = []
+    for number, lines in enumerate(zip(*sides, strict=True), start=1):
+        pair = (words_of(lines[0]), words_of(lines[1]))
+        if not any(pair):
+            continue
+        for path, words in zip((source, target), pair, strict=True):
+            if not words:
+                raise ValueError(
+                    f"The files are misaligned: line {number} is blank in {path} only. "
+                    "Fill it in, or remove that line from both files."
+                )
+            if len(words) > LONGEST_SENTENCE:
+                raise ValueError(
+                    f"Expected sentences of at most {LONGEST_SENTENCE} words, but line {number} of "
+                    f"{path} has {len(words)}. Put one sentence on each line."
+                )
+        pairs.append(pair)
+    if not pairs:
+        raise ValueError(f"Expected sentences, but {source} and {target} are empty.")
+    return pairs
+
+
+def words_of(sentence: str) -> list[str]:
+    """Words and punctuation marks. Runs of white space count as one space."""
+    return _WORD.findall(" " + " ".join(unicodedata.normalize("NFC", sentence).split()))
+
+
+class Characters:
+    """The GPT's vocabulary: the sorted characters of its text."""
+
+    def __init__(self, symbols: Iterable[str]) -> None:
+        self.symbols = sorted(set(symbols))
+
+    def encode(self, text: str) -> Tensor:
+        """Int32 ids, which halve the memory that a long text takes."""
+        if unknown := set(text).difference(self.symbols):
+            first = min(unknown, key=text.index)
+            raise ValueError(
+                f"The character {first!r} (U+{ord(first):04X}) is not in the model's vocabulary, "
+                "which holds only the characters of its training text. Leave it out."
+            )
+        ids = np.zeros(ord(self.symbols[-1]) + 1, dtype=np.int32)
+        ids[[ord(symbol) for symbol in self.symbols]] = np.arange(len(self.symbols))
+        return torch.from_numpy(ids[np.frombuffer(text.encode("utf-32-le"), dtype="<u4")])
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return "".join(self.symbols[index] for index in ids)
+
+
+class Words:
+    """One side's vocabulary: `PAD`, `BOS` and `EOS`, then words as `words_of` gives them."""
+
+    def __init__(self, symbols: Iterable[str]) -> None:
+        self.symbols = list(symbols)
+        self._ids = {symbol: index for index, symbol in enumerate(self.symbols)}
+
+    @classmethod
+    def of(cls, sentences: Iterable[Sequence[str]], most: int = MOST_WORDS) -> "Words":
+        """The `most` frequent words. Only if that leaves some out is there an `UNKNOWN`."""
+        counts = Counter(word for sentence in sentences for word in sentence)
+        kept = sorted(counts, key=lambda word: (-counts[word], word))[:most]
+        return cls([*_SPECIAL, *kept, *([UNKNOWN] if len(counts) > most else [])])
+
+    def unknown(self, words: Sequence[str]) -> list[str]:
+        """Those of `words` that the vocabulary lacks."""
+        return [word.strip() for word in words if self._id(word) is None]
+
+    def encode(self, words: Sequence[str]) -> list[int]:
+        """The ids of `words`, then `EOS`."""
+        ids = [self._id(word) or self._ids.get(UNKNOWN) for word in words]
+        if None in ids:
+            raise ValueError(
+                f"The word {self.unknown(words)[0]!r} is not in the model's vocabulary, which "
+                "holds only the words of its training text, in their case. Use another word."
+            )
+        return [*filter(None, ids), EOS]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        words = (self.symbols[index] for index in ids if index > EOS)
+        return "".join(f" {word}" if word == UNKNOWN else word for word in words).strip()
+
+    def _id(self, word: str) -> int | None:
+        """A word that was only ever seen with, or without, a space before it is the same word."""
+        return self._ids.get(word) or self._ids.get(word[1:] if word[0] == " " else f" {word}")
