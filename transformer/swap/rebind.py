@@ -6,7 +6,7 @@ while checkpointing recomputes, and it patches nothing that another instance cou
 
 import functools
 from collections.abc import Callable
-from types import CellType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -78,8 +78,10 @@ def _rebind(
     if replaced:
         _require_no_global_state(function)
         namespace = {**namespace, **replaced}
+        # Given a name, `torch.compile` would look these globals up in the real module.
+        namespace.pop("__name__", None)
     copy = FunctionType(
-        function.__code__, namespace, function.__name__, function.__defaults__, closure
+        _own_copy(function.__code__), namespace, function.__name__, function.__defaults__, closure
     )
     copy.__kwdefaults__ = function.__kwdefaults__
     functools.update_wrapper(copy, function)
@@ -93,8 +95,14 @@ def _rebind(
     return copy
 
 
+def _own_copy(code: CodeType) -> CodeType:
+    """`torch.compile` keeps its graphs on the code object, and they refer to one set of globals."""
+    constants = (_own_copy(c) if isinstance(c, CodeType) else c for c in code.co_consts)
+    return code.replace(co_consts=tuple(constants))
+
+
 def _same_package(helper: FunctionType, caller: FunctionType) -> bool:
-    first, second = (str(f.__globals__.get("__name__")).partition(".")[0] for f in (helper, caller))
+    first, second = (str(f.__module__).partition(".")[0] for f in (helper, caller))
     # A library's shared utilities are many, and hold no model code.
     return helper.__globals__ is caller.__globals__ or (
         first == second and first not in ("torch", "transformers", "fusedformer")
@@ -129,4 +137,5 @@ def _keep_current(copy: FunctionType, live: dict[str, Any], names: list[str]) ->
         refresh()
         return copy(*args, **kwargs)
 
+    current.__code__ = _own_copy(current.__code__)  # type: ignore[attr-defined]
     return current

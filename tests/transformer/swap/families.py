@@ -28,7 +28,9 @@ FAMILIES = {
     "t5": ("T5ForConditionalGeneration", {
         **SEQ2SEQ, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2, "dropout_rate": 0.0,
     }),
-    "vit": ("ViTForImageClassification", {**COMMON, **NO_DROPOUT, "image_size": 8, "patch_size": 4}),
+    "vit": ("ViTForImageClassification", {
+        **COMMON, **NO_DROPOUT, "image_size": 8, "patch_size": 4,
+    }),
     "whisper": ("WhisperForConditionalGeneration", {
         **SEQ2SEQ, "encoder_layers": 1, "decoder_layers": 1, "encoder_attention_heads": 2,
         "decoder_attention_heads": 2, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32,

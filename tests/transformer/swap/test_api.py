@@ -72,7 +72,7 @@ def test_strict_raises_and_leaves_the_model_untouched():
         ff.swap(nn.LayerNorm(4), strict=True)
     with pytest.raises(ValueError, match="attention=False"):
         ff.swap(model, strict=True, attention=False)
-    with pytest.raises(TypeError, match=r"torch\.nn\.Module, got dict"):
+    with pytest.raises(TypeError, match=r"torch\.nn\.Module, got OrderedDict"):
         ff.swap(model.state_dict())
 
 

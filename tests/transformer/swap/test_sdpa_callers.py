@@ -91,6 +91,25 @@ def test_globals_that_change_after_the_swap_are_seen(device, monkeypatch):
     assert not torch.allclose(swapped(x), before)
 
 
+class Breaking(nn.Module):
+    def forward(self, x):
+        x = F.scaled_dot_product_attention(x, x, x)
+        torch._dynamo.graph_break()
+        return F.scaled_dot_product_attention(x, x, x, is_causal=CAUSAL)
+
+
+@pytest.mark.parametrize(("cls", "calls"), [(ThroughF, 1), (ThroughAlias, 1), (Breaking, 2)])
+def test_compiled_twins_share_code_but_not_graphs(cls, calls, device, launches):
+    torch.compiler.reset()
+    original, swapped, _ = twins(nn.Sequential(cls()))
+    x = torch.randn(1, 2, 5, 8, device=device)
+    original, swapped = (torch.compile(each, backend="aot_eager") for each in (original, swapped))
+    expected = original(x)
+    assert_same(swapped(x), expected)
+    assert torch.equal(original(x), expected)
+    assert len(launches) == calls
+
+
 class Counting(nn.Module):
     def forward(self, x):
         global CALLS

@@ -85,7 +85,8 @@ def _groups(plan: Plan) -> dict[nn.Module, _Group]:
     attentions = [module for module in plan.model.modules() if _uses_interface(module, plan)]
     for module in attentions:
         owners = [above for above in plan.ancestors(module) if isinstance(above, PreTrainedModel)]
-        joined = _Group([module], owners[:1])
+        # T5 hands its stacks copies of its config, and makes masks by its own when it generates.
+        joined = _Group([module], [o for o in owners if type(o.config) is type(owners[0].config)])
         known = [by_config.get(id(holder.config)) for holder in joined.holders()]
         for other in dict.fromkeys(group for group in known if group is not None):
             joined.attentions = other.attentions + joined.attentions

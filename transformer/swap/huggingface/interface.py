@@ -150,8 +150,11 @@ def attend(
         bias = bias.contiguous()  # T5 keeps heads innermost; every sample would pay for that.
     if mask is not None and mask.dtype != torch.bool:
         mask, bias = None, mask if bias is None else mask + bias
-    if like_eager and mask is not None and sinks is None and bias is None:
-        options["blind_rows"] = "mean"  # What eager's finite fill value gives on padding.
+    if like_eager and mask is not None and length > 1 and sinks is None and bias is None:
+        # Eager hides with a finite value, so a padding token that sees nothing attends evenly to
+        # everything, and with left padding the loss reads it. The other rows still skip tiles.
+        blind = ~mask.any(dim=-1, keepdim=True)
+        mask, bias = mask | blind, blind.to(torch.float32) * torch.finfo(torch.float32).min
 
     def run(
         q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, sinks: Any
