@@ -34,12 +34,18 @@ def check_probability(p: float) -> None:
         raise ValueError(f"dropout_p must be between 0 and 1, got {p}")
 
 
+def _padded(columns: int) -> int:
+    """Column keys come in multiples of 16, which aligns the row keys for any width."""
+    return (columns + 15) // 16 * 16
+
+
 def draw_keys(rows: int, columns: int, device: torch.device) -> Tensor:
     """Draw the column keys, then each row's pair, from `device`'s generator.
 
     Call this outside any registered op: the compiler and checkpointing must see the draw.
     """
-    return torch.randint(_LOWEST, -_LOWEST, (columns + 2 * rows,), dtype=torch.int32, device=device)
+    count = _padded(columns) + 2 * rows
+    return torch.randint(_LOWEST, -_LOWEST, (count,), dtype=torch.int32, device=device)
 
 
 def _threshold(p: float) -> int:
@@ -52,12 +58,12 @@ def _rescale(p: float) -> float:
 
 def describe_dropout(keys: Tensor | None, columns: int, p: float) -> Dropout | None:
     """The kernel argument for `keys`; `None` without them."""
-    return None if keys is None else Dropout(keys, columns, _threshold(p), _rescale(p))
+    return None if keys is None else Dropout(keys, _padded(columns), _threshold(p), _rescale(p))
 
 
 def dropout_factors(keys: Tensor, columns: int, p: float) -> Tensor:
     """What the kernels multiply by, rebuilt in PyTorch: float64 `[rows, columns]`."""
-    x, (a, b) = keys[:columns].long(), keys[columns:].long().view(-1, 2).unbind(1)
+    x, (a, b) = keys[:columns].long(), keys[_padded(columns) :].long().view(-1, 2).unbind(1)
     mixed = ((a[:, None] | 1) * x + b[:, None] - _LOWEST) % 2**32 + _LOWEST
     return (mixed >= _threshold(p)).double() * _rescale(p)
 
@@ -65,17 +71,25 @@ def dropout_factors(keys: Tensor, columns: int, p: float) -> Tensor:
 @triton.jit
 def row_keys(dropout: Dropout, rows: tl.tensor, valid: tl.tensor) -> RowKeys:
     """The keys of `rows`, in their shape."""
-    pair = dropout.keys + dropout.columns + 2 * tl.cast(rows, tl.int64)
-    return RowKeys(tl.load(pair, valid, 0) | 1, tl.load(pair + 1, valid, 0))
+    pairs = (dropout.keys + dropout.columns).to(tl.pointer_type(tl.int64))
+    pair = tl.load(pairs + rows, valid, 0)
+    return RowKeys(pair.to(tl.int32) | 1, (pair >> 32).to(tl.int32))
 
 
 @triton.jit
-def column_keys(dropout: Dropout, columns: tl.tensor) -> tl.tensor:
-    """The keys of `columns`, in their shape."""
-    return tl.load(dropout.keys + columns, columns < dropout.columns, 0)
+def column_keys(dropout: Dropout, columns: tl.tensor, RAGGED: tl.constexpr = True) -> tl.tensor:
+    """The keys of `columns`, in their shape. Without `RAGGED`, all of them must exist."""
+    return tl.load(dropout.keys + columns, columns < dropout.columns if RAGGED else None)
 
 
 @triton.jit
 def kept(dropout: Dropout, row: RowKeys, column: tl.tensor) -> tl.tensor:
     """Which elements survive. The row keys and column keys broadcast against each other."""
     return row.multiplier * column + row.addend >= dropout.threshold
+
+
+@triton.jit
+def drop(dropout: Dropout, keep: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """Zero the fp32 `values` that are not kept, without rescaling the others."""
+    # Given a literal zero, the compiler selects after the cast to 16 bits, at twice the cost.
+    return tl.where(keep, values, dropout.rescale * 0.0)

@@ -12,7 +12,6 @@ from fusedformer.kernels.attention.problem import (
     SCHEMA,
     TENSORS,
     Problem,
-    dropout_columns,
 )
 from fusedformer.kernels.dropout import dropout_factors
 from fusedformer.kernels.op import differentiable, naive_gradients, opaque
@@ -35,9 +34,8 @@ def naive(p: Problem) -> tuple[Tensor, Tensor | None]:
     if p.cos is not None and p.sin is not None:
         options["rope"] = RopeTables(p.cos, p.sin, p.interleaved)
     if p.dropout_keys is not None:
-        k_len = p.longest[1]
-        factors = dropout_factors(p.dropout_keys, dropout_columns(k_len), p.dropout_p)
-        options["dropout_factors"] = factors[:, :k_len].unflatten(0, p.q.shape[:3])
+        factors = dropout_factors(p.dropout_keys, p.longest[1], p.dropout_p)
+        options["dropout_factors"] = factors.unflatten(0, p.q.shape[:3])
     if p.q_boundaries is None or p.k_boundaries is None:
         return reference.attention_with_lse(
             *p[:3],

@@ -21,6 +21,7 @@ from fusedformer.kernels.attention.operands import (
     store_keys,
     store_queries,
 )
+from fusedformer.kernels.attention.products import pair_products, weighted_sums
 from fusedformer.kernels.attention.ranges import Span, Walk, key_span, next_run, query_span
 from fusedformer.kernels.attention.scores import Rules, dots_gradient
 from fusedformer.kernels.attention.sequences import Batch, locate, schedule
@@ -36,7 +37,7 @@ def attention_backward_queries(
     out: Source,
     d_out: Source,
     dq: Source,
-    rotated_q: Source | None,
+    rotated_q: Source,
     d_bias: Strided | None,
     buffers: RowBuffers,
     batch: Batch,
@@ -64,7 +65,7 @@ def attention_backward_queries(
     queries = (walk.own + lanes)[:, None]
 
     q_tile = load_queries(q, sequence, head, walk.own, lanes, DIM)
-    if rotated_q is not None:
+    if rotated_q.tensor is not None:
         store_queries(rotated_q, sequence, head, walk.own, lanes, q_tile, DIM)
     d_out_tile = load_queries(d_out, sequence, head, walk.own, lanes, VALUE_DIM)
     out_tile = load_queries(out, sequence, head, walk.own, lanes, VALUE_DIM)
@@ -79,13 +80,13 @@ def attention_backward_queries(
             start, stop, cursor = next_run(
                 rules, sequence, span, walk, cursor, ROWS, COLUMNS, True, MASKED, RUNS
             )
-            for first in range(start * COLUMNS, stop * COLUMNS, COLUMNS):
-                first = tl.multiple_of(first, COLUMNS)
+            for index in range(start, stop):
+                first = index * COLUMNS
                 keys = (first + key_lanes)[None, :]
                 k_tile = load_keys(k, sequence, kv_head, first, key_lanes, DIM, MASKED)
                 v_tile = load_keys(v, sequence, kv_head, first, key_lanes, VALUE_DIM, MASKED)
-                dots = tl.dot(q_tile, tl.trans(k_tile), input_precision=PRECISION)
-                d_weights = tl.dot(d_out_tile, tl.trans(v_tile), input_precision=PRECISION)
+                dots = pair_products(q_tile, k_tile, PRECISION)
+                d_weights = pair_products(d_out_tile, v_tile, PRECISION)
                 tile = recompute(
                     dots, d_weights, buffers, rules, sequence, head, queries, keys, MASKED
                 )
@@ -95,7 +96,7 @@ def attention_backward_queries(
                         d_bias, d_scores, sample, head, queries, keys, q_rows, rules.bias.keys
                     )
                 d_dots = dots_gradient(d_scores, dots, tile.scores, rules, MASKED)
-                total = tl.dot(d_dots.to(k_tile.dtype), k_tile, total, input_precision=PRECISION)
+                total = weighted_sums(d_dots, k_tile, total, PRECISION)
     store_queries(dq, sequence, head, walk.own, lanes, total * rules.scale + sequence.fault, DIM)
 
 
@@ -105,7 +106,7 @@ def attention_backward_keys(
     k: Source,
     v: Source,
     d_out: Source,
-    dq: Source | None,
+    dq: Source,
     dk: Source,
     dv: Source,
     d_bias: Strided | None,
@@ -129,7 +130,7 @@ def attention_backward_keys(
     sample, kv_head, rank = schedule(tl.program_id(0), tl.num_programs(0), tiles, kv_heads, cohort)
     sequence = locate(batch, sample, q_rows, k_rows, offset)
     own = rank * COLUMNS
-    if dq is None:
+    if dq.tensor is None:
         if own >= sequence.k_stored:
             return
         span = query_span(rules, sequence, own, COLUMNS, ROWS)
@@ -151,22 +152,21 @@ def attention_backward_keys(
                 start, stop, cursor = next_run(
                     rules, sequence, span, walk, cursor, ROWS, COLUMNS, False, MASKED, RUNS
                 )
-                for first in range(start * ROWS, stop * ROWS, ROWS):
-                    first = tl.multiple_of(first, ROWS)
+                for index in range(start, stop):
+                    first = index * ROWS
                     queries = (first + lanes)[None, :]
                     q_tile = load_queries(q, sequence, head, first, lanes, DIM, MASKED)
                     d_out_tile = load_queries(
                         d_out, sequence, head, first, lanes, VALUE_DIM, MASKED
                     )
-                    dots = tl.dot(k_tile, tl.trans(q_tile), input_precision=PRECISION)
-                    d_weights = tl.dot(v_tile, tl.trans(d_out_tile), input_precision=PRECISION)
+                    dots = pair_products(k_tile, q_tile, PRECISION)
+                    d_weights = pair_products(v_tile, d_out_tile, PRECISION)
                     tile = recompute(
                         dots, d_weights, buffers, rules, sequence, head, queries, keys, MASKED
                     )
-                    weights = tile.weights.to(q_tile.dtype)
-                    v_total = tl.dot(weights, d_out_tile, v_total, input_precision=PRECISION)
-                    if dq is None:
-                        delta = load_delta(buffers, sequence, head, queries)
+                    v_total = weighted_sums(tile.weights, d_out_tile, v_total, PRECISION)
+                    if dq.tensor is None:
+                        delta = load_delta(dots, buffers, sequence, head, queries, MASKED)
                     else:
                         sums = tl.sum(tile.probabilities * tile.d_probabilities, 0)
                         delta = complete_delta(sums, buffers, sequence, head, first + lanes)[
@@ -179,9 +179,9 @@ def attention_backward_keys(
                         )
                     d_dots = dots_gradient(d_scores, dots, tile.scores, rules, MASKED)
                     d_dots = d_dots.to(q_tile.dtype)
-                    k_total = tl.dot(d_dots, q_tile, k_total, input_precision=PRECISION)
-                    if dq is not None:
-                        q_total = tl.dot(tl.trans(d_dots), k_tile, input_precision=PRECISION)
+                    k_total = weighted_sums(d_dots, q_tile, k_total, PRECISION)
+                    if dq.tensor is not None:
+                        q_total = weighted_sums(tl.trans(d_dots), k_tile, None, PRECISION)
                         q_total = q_total * rules.scale + sequence.fault
                         store_queries(dq, sequence, head, first, lanes, q_total, DIM)
     if rules.dropout is not None:

@@ -8,6 +8,7 @@ from fusedformer.kernels.attention.gradients import (
     store_pairs,
 )
 from fusedformer.kernels.attention.operands import Source, load_keys, load_queries
+from fusedformer.kernels.attention.products import pair_products
 from fusedformer.kernels.attention.scores import Rules
 from fusedformer.kernels.attention.sequences import Batch, locate
 from fusedformer.kernels.language import tl, triton
@@ -66,12 +67,12 @@ def attention_backward_bias(
         keys = (column * COLUMNS + key_lanes)[None, :]
         q_tile = load_queries(q, sequence, head, row * ROWS, lanes, DIM)
         k_tile = load_keys(k, sequence, kv_head, column * COLUMNS, key_lanes, DIM)
-        dots = tl.dot(q_tile, tl.trans(k_tile), input_precision=PRECISION)
+        dots = pair_products(q_tile, k_tile, PRECISION)
         d_out_tile = load_queries(d_out, sequence, head, row * ROWS, lanes, VALUE_DIM)
         v_tile = load_keys(v, sequence, kv_head, column * COLUMNS, key_lanes, VALUE_DIM)
-        d_weights = tl.dot(d_out_tile, tl.trans(v_tile), input_precision=PRECISION)
+        d_weights = pair_products(d_out_tile, v_tile, PRECISION)
         tile = recompute(dots, d_weights, buffers, rules, sequence, head, queries, keys, True)
-        total += scores_gradient(tile, load_delta(buffers, sequence, head, queries))
+        total += scores_gradient(tile, load_delta(dots, buffers, sequence, head, queries, True))
 
     if SUM_QUERIES:
         total, own_queries = tl.sum(total, 0)[None, :], tl.zeros([1, 1], tl.int32)

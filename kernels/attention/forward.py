@@ -9,6 +9,7 @@ from fusedformer.kernels.attention.operands import (
     padded,
     store_queries,
 )
+from fusedformer.kernels.attention.products import pair_products, weighted_sums
 from fusedformer.kernels.attention.ranges import Walk, key_span, next_run, share_of
 from fusedformer.kernels.attention.scores import Rules, scores_of, survivors
 from fusedformer.kernels.attention.sequences import Batch, locate, row_index, schedule
@@ -20,6 +21,7 @@ from fusedformer.kernels.attention.softmax import (
     pivot_of,
     softmax_step,
 )
+from fusedformer.kernels.dropout import drop
 from fusedformer.kernels.language import tl, triton
 
 SIZES = ["q_rows", "k_rows", "offset", "tiles", "cohort"]
@@ -93,19 +95,21 @@ def attention_forward(
             start, stop, cursor = next_run(
                 rules, sequence, span, walk, cursor, ROWS, COLUMNS, True, MASKED, RUNS
             )
-            for first in range(start * COLUMNS, stop * COLUMNS, COLUMNS):
-                first = tl.multiple_of(first, COLUMNS)
+            for index in range(start, stop):
+                first = index * COLUMNS
                 keys = (first + key_lanes)[None, :]
                 k_tile = load_keys(k, sequence, kv_head, first, key_lanes, DIM, MASKED)
-                dots = tl.dot(q_tile, tl.trans(k_tile), input_precision=PRECISION)
+                dots = pair_products(q_tile, k_tile, PRECISION)
                 scores = scores_of(dots, rules, sequence, row_heads, queries[:, None], keys, MASKED)
                 state, weights, rescale = softmax_step(state, scores, rules)
                 if rules.dropout is not None:
-                    keep = survivors(rules.dropout, sequence, row_heads, queries[:, None], keys)
-                    weights = tl.where(keep, weights, 0.0)
+                    keep = survivors(
+                        weights, rules.dropout, sequence, row_heads, queries[:, None], keys, MASKED
+                    )
+                    weights = drop(rules.dropout, keep, weights)
                 v_tile = load_keys(v, sequence, kv_head, first, key_lanes, VALUE_DIM, MASKED)
                 total *= rescale[:, None]
-                total = tl.dot(weights.to(v_tile.dtype), v_tile, total, input_precision=PRECISION)
+                total = weighted_sums(weights, v_tile, total, PRECISION)
 
     rows = row_index(sequence, head, queries)
     valid = queries < sequence.q_len

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
-from fusedformer.kernels.attention.scores import Rules, scores_of, survivors
+from fusedformer.kernels.attention.scores import Rules, scores_of, survivors, tile_rows
 from fusedformer.kernels.attention.sequences import Sequence, row_index
 from fusedformer.kernels.attention.softmax import probabilities_of
+from fusedformer.kernels.attention.vectors import spread
+from fusedformer.kernels.dropout import drop
 from fusedformer.kernels.language import tl, triton
 from fusedformer.kernels.strided import Strided, address
 
@@ -41,12 +43,12 @@ def recompute(
 ) -> Recomputed:
     """From the tiles `q . k` and `d_out . v`."""
     scores = scores_of(dots, rules, sequence, head, queries, keys, MASKED)
-    rows = row_index(sequence, head, queries)
-    probabilities = probabilities_of(scores, buffers.saved, rules, rows, queries < sequence.q_len)
+    rows, exists = tile_rows(scores, sequence, head, queries, MASKED)
+    probabilities = probabilities_of(scores, buffers.saved, rules, rows, exists)
     weights = probabilities
     if rules.dropout is not None:
-        keep = survivors(rules.dropout, sequence, head, queries, keys)
-        weights = tl.where(keep, probabilities, 0.0)
+        keep = survivors(scores, rules.dropout, sequence, head, queries, keys, MASKED)
+        weights = drop(rules.dropout, keep, probabilities)
         d_weights = tl.where(keep, d_weights, 0.0) * rules.dropout.rescale
     return Recomputed(scores, probabilities, weights, d_weights)
 
@@ -71,10 +73,15 @@ def complete_delta(
 
 @triton.jit
 def load_delta(
-    buffers: RowBuffers, sequence: Sequence, head: tl.tensor, queries: tl.tensor
+    tile: tl.tensor,
+    buffers: RowBuffers,
+    sequence: Sequence,
+    head: tl.tensor,
+    queries: tl.tensor,
+    MASKED: tl.constexpr,
 ) -> tl.tensor:
-    rows = row_index(sequence, head, queries)
-    return tl.load(buffers.delta + rows, queries < sequence.q_len, 0.0)
+    rows, exists = tile_rows(tile, sequence, head, queries, MASKED)
+    return spread(tl.load(buffers.delta + rows, exists, 0.0), tile)
 
 
 @triton.jit

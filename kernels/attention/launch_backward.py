@@ -12,7 +12,7 @@ from fusedformer.kernels.attention.backward import (
 )
 from fusedformer.kernels.attention.bias_gradient import attention_backward_bias
 from fusedformer.kernels.attention.gradients import RowBuffers
-from fusedformer.kernels.attention.operands import Source, operand
+from fusedformer.kernels.attention.operands import ABSENT, Source, operand
 from fusedformer.kernels.attention.plan import Plan, broadcast_strides, empty_like_heads, plain
 from fusedformer.kernels.attention.problem import Problem
 from fusedformer.kernels.launch import ceil_div
@@ -67,11 +67,11 @@ def run_backward(
     if one_tile:
         _keys_pass(plan, (q, plan.k, plan.v, incoming, dq_target, *targets, whole_bias, buffers))
     else:
-        rotated_q = None if plan.angles is None else plain(torch.empty_like(dq))
+        rotated_q = ABSENT if plan.angles is None else plain(torch.empty_like(dq))
         inputs = (q, plan.k, plan.v, plain(out), incoming)
         _queries_pass(plan, (*inputs, dq_target, rotated_q, whole_bias, buffers))
-        q = rotated_q or q
-        _keys_pass(plan, (q, plan.k, plan.v, incoming, None, *targets, None, buffers))
+        q = q if rotated_q is ABSENT else rotated_q
+        _keys_pass(plan, (q, plan.k, plan.v, incoming, ABSENT, *targets, None, buffers))
     plan.fill_unused(dq, dk, dv)
 
     if summed_bias is not None:

@@ -1,6 +1,6 @@
 """Tiles of q, k, v and their gradients: loading, storing, and rotating on the way."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -115,10 +115,14 @@ def rotated(
 
 
 class Source(NamedTuple):
-    """An input, and the angles by which to rotate it as it is loaded."""
+    """A tensor, and the angles by which to rotate it as it is loaded."""
 
     tensor: Operand
     angles: Angles | None
+
+
+# Triton 3.6 cannot compare a tuple that holds `None` with `None`, so kernels test `.tensor`.
+ABSENT = Source(cast(Operand, None), None)
 
 
 @triton.jit

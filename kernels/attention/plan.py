@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.attention.operands import Source, operand, padded_width
-from fusedformer.kernels.attention.problem import Problem, dropout_columns
+from fusedformer.kernels.attention.problem import Problem
 from fusedformer.kernels.attention.scores import Pairs, Rules
 from fusedformer.kernels.attention.sequences import Batch, Packing
 from fusedformer.kernels.attention.tile_table import SHORT, Variant, length_class
 from fusedformer.kernels.attention.unused import Packed, attention_fill_unused
 from fusedformer.kernels.backend import architecture
 from fusedformer.kernels.dropout import describe_dropout
+from fusedformer.kernels.language import tl
 from fusedformer.kernels.launch import ceil_div, launch
 from fusedformer.kernels.reference.attention import HIDDEN_SCORE
 from fusedformer.kernels.rope.rotation import describe_angles
@@ -24,8 +25,7 @@ from fusedformer.kernels.tiles import Tiles
 # How much of the L2 cache the keys and values of the heads that run together may take.
 _COHORT_BYTES = 16 << 20
 
-# Triton's name for each precision. It ignores the setting for 16-bit operands.
-_DOT_PRECISION = {"half": "tf32", "tf32": "tf32", "fp32": "bf16x6"}
+_FLAGS = (tl.constexpr(False), tl.constexpr(True))
 
 
 def broadcast_strides(tensor: Tensor) -> list[int]:
@@ -33,12 +33,15 @@ def broadcast_strides(tensor: Tensor) -> list[int]:
     return [step * (size > 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
-def _pairs(tensor: Tensor | None, summary: Tensor | None, k_len: int) -> Pairs | None:
+def _pairs(tensor: Tensor | None, k_len: int) -> Pairs | None:
     if tensor is None:
         return None
     batch, head, query, key = broadcast_strides(tensor)
-    cells = None if summary is None else Strided(summary, *broadcast_strides(summary))
-    return Pairs(tensor, batch, head, query or None, key, k_len, cells)
+    return Pairs(tensor, batch, head, query, key, k_len, _FLAGS[query != 0])
+
+
+def _cells(summary: Tensor | None) -> Strided | None:
+    return None if summary is None else Strided(summary, *broadcast_strides(summary))
 
 
 def _precision(q: Tensor) -> str:
@@ -70,12 +73,14 @@ class Plan:
             scale * math.log2(math.e) if p.folded else None,
             p.behind,
             p.ahead,
-            _pairs(p.mask, p.mask_summary, self.k_rows),
+            _pairs(p.mask, self.k_rows),
+            _cells(p.mask_summary),
             HIDDEN_SCORE if p.blind_mean else None,
             p.softcap,
-            _pairs(p.bias, p.bias_summary, self.k_rows),
+            _pairs(p.bias, self.k_rows),
+            _cells(p.bias_summary),
             None if p.slopes is None else Strided(p.slopes, *broadcast_strides(p.slopes), 0, 0),
-            describe_dropout(p.dropout_keys, dropout_columns(self.max_k), p.dropout_p),
+            describe_dropout(p.dropout_keys, self.max_k, p.dropout_p),
         )
 
         self.angles = None
@@ -87,7 +92,7 @@ class Plan:
 
         pair_bytes = 0
         for pairs in (rules.mask, rules.bias):
-            if pairs is not None and pairs.query is not None:
+            if pairs is not None and pairs.query:
                 pair_bytes += pairs.ptr.element_size()
         self.variant = Variant(
             _precision(p.q),
@@ -123,7 +128,7 @@ class Plan:
             VALUE_DIM=self.value_dim,
             ROWS=tiles.rows,
             COLUMNS=tiles.columns,
-            PRECISION=_DOT_PRECISION[self.variant.precision],
+            PRECISION=self.variant.precision,
             warps=tiles.warps,
             stages=tiles.stages,
             **constants,

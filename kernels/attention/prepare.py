@@ -10,7 +10,7 @@ from torch import Tensor
 from fusedformer.kernels.attention.autograd import attention_op, naive
 from fusedformer.kernels.attention.operands import padded_width
 from fusedformer.kernels.attention.plan import heads_inside_rows
-from fusedformer.kernels.attention.problem import Problem, dropout_columns
+from fusedformer.kernels.attention.problem import Problem
 from fusedformer.kernels.attention.summary import summarise
 from fusedformer.kernels.attention.tile_table import SHORT
 from fusedformer.kernels.backend import uses_kernels
@@ -33,7 +33,7 @@ def solve(p: Problem) -> tuple[Tensor, Tensor | None]:
         p = _with_summaries(p)
     if p.dropout_p:
         batch, heads, rows, _ = p.q.shape
-        keys = draw_keys(batch * heads * rows, dropout_columns(p.longest[1]), p.q.device)
+        keys = draw_keys(batch * heads * rows, p.longest[1], p.q.device)
         p = p._replace(dropout_keys=keys)
     out, lse, _ = attention_op(*p)
     return out, lse

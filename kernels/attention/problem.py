@@ -82,8 +82,3 @@ _SCHEMA_TYPES: dict[object, str] = {
 SCHEMA = ", ".join(
     f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in get_type_hints(Problem).items()
 )
-
-
-def dropout_columns(k_len: int) -> int:
-    """How many column keys to draw. A multiple of 16, so that all lengths share compiled code."""
-    return (k_len + 15) // 16 * 16

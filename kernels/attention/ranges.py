@@ -128,18 +128,16 @@ def classify(
         query, key = tiles * ROWS, walk.own
     needed = tiles < span.end
     masked = (tiles < span.full_first) | (tiles >= span.full_end)
-    if rules.mask is not None:
-        if rules.mask.summary is not None:
-            flags = _cells(rules.mask.summary, sequence, walk.head, query, key, ROWS, COLUMNS)
-            needed &= (flags & VISIBLE) != 0
-            masked |= (flags & ALTERED) != 0
-        else:
-            masked |= needed
-    if rules.bias is not None:
-        if rules.bias.summary is not None:
-            flags = _cells(rules.bias.summary, sequence, walk.head, query, key, ROWS, COLUMNS)
-            needed &= (flags & VISIBLE) != 0
-            masked |= (flags & ALTERED) != 0
+    if rules.mask_summary is not None:
+        flags = _cells(rules.mask_summary, sequence, walk.head, query, key, ROWS, COLUMNS)
+        needed &= (flags & VISIBLE) != 0
+        masked |= (flags & ALTERED) != 0
+    elif rules.mask is not None:
+        masked |= needed
+    if rules.bias_summary is not None:
+        flags = _cells(rules.bias_summary, sequence, walk.head, query, key, ROWS, COLUMNS)
+        needed &= (flags & VISIBLE) != 0
+        masked |= (flags & ALTERED) != 0
     return needed, masked
 
 

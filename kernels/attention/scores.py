@@ -7,7 +7,8 @@ broadcast, which lets one definition serve `[q, k]` tiles, `[k, q]` tiles and an
 from typing import NamedTuple
 
 from fusedformer.kernels.attention.sequences import Sequence, row_index
-from fusedformer.kernels.dropout import Dropout, column_keys, kept, row_keys
+from fusedformer.kernels.attention.vectors import repeated, spread
+from fusedformer.kernels.dropout import Dropout, RowKeys, column_keys, kept, row_keys
 from fusedformer.kernels.language import tl, triton
 from fusedformer.kernels.strided import Strided
 
@@ -20,10 +21,10 @@ class Pairs(NamedTuple):
     ptr: tl.tensor
     batch: int
     head: int
-    query: int | None  # `None` if one row serves all queries.
+    query: int
     key: int
     keys: int  # The key count, here because vector loads depend on its alignment.
-    summary: Strided | None  # See `summary.py`.
+    BY_QUERY: tl.constexpr  # False if one row serves all queries.
 
 
 class Rules(NamedTuple):
@@ -35,9 +36,11 @@ class Rules(NamedTuple):
     behind: int | None  # The query at position `i` sees keys `i - behind` to `i + ahead`.
     ahead: int | None
     mask: Pairs | None
+    mask_summary: Strided | None  # See `summary.py`.
     hidden: float | None  # The score of a masked pair, if not -inf.
     softcap: float | None
     bias: Pairs | None
+    bias_summary: Strided | None
     slopes: Strided | None  # `[batch, head, 1, 1]`
     dropout: Dropout | None
 
@@ -49,7 +52,7 @@ def _load_pairs(
     rows = pairs.ptr + tl.cast(sequence.batch, tl.int64) * pairs.batch
     rows += tl.cast(head, tl.int64) * pairs.head
     inside = keys < pairs.keys
-    if pairs.query is not None:
+    if pairs.BY_QUERY:
         rows += tl.cast(queries, tl.int64) * pairs.query
         inside &= queries < sequence.q_len
     return tl.load(rows + tl.cast(keys, tl.int64) * pairs.key, inside, 0)
@@ -83,7 +86,7 @@ def scores_of(
         scores = dots * rules.scale
     if rules.bias is not None:
         # A summarised bias is all zeros in the unmasked runs.
-        if MASKED or rules.bias.summary is None:
+        if MASKED or rules.bias_summary is None:
             scores += _load_pairs(rules.bias, sequence, head, queries, keys).to(tl.float32)
     if rules.slopes is not None:
         slopes = rules.slopes.ptr + sequence.sample * rules.slopes.batch
@@ -107,12 +110,32 @@ def scores_of(
 
 
 @triton.jit
+def tile_rows(
+    tile: tl.tensor, sequence: Sequence, head: tl.tensor, queries: tl.tensor, MASKED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where to load per-query values for `tile`, and which exist. `spread` what is loaded."""
+    loaded = repeated(queries, tile)
+    # An unmasked run never passes the end of the axis it walks, so its loads need no predicates.
+    exists = loaded < sequence.q_len if MASKED or queries.shape[0] > 1 else loaded == loaded
+    return row_index(sequence, head, loaded), exists
+
+
+@triton.jit
 def survivors(
-    dropout: Dropout, sequence: Sequence, head: tl.tensor, queries: tl.tensor, keys: tl.tensor
+    tile: tl.tensor,
+    dropout: Dropout,
+    sequence: Sequence,
+    head: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    MASKED: tl.constexpr,
 ) -> tl.tensor:
-    """Which pairs dropout keeps."""
-    rows = row_keys(dropout, row_index(sequence, head, queries), queries < sequence.q_len)
-    return kept(dropout, rows, column_keys(dropout, keys))
+    """Which pairs of `tile` dropout keeps."""
+    rows, exists = tile_rows(tile, sequence, head, queries, MASKED)
+    row = row_keys(dropout, rows, exists)
+    column = column_keys(dropout, repeated(keys, tile), MASKED or keys.shape[0] > 1)
+    row = RowKeys(spread(row.multiplier, tile), spread(row.addend, tile))
+    return kept(dropout, row, spread(column, tile))
 
 
 @triton.jit

@@ -8,6 +8,7 @@ the peak and the sum are saved apart: a bias of `finfo.min` would swallow the su
 from typing import NamedTuple
 
 from fusedformer.kernels.attention.scores import LOG2E, Rules
+from fusedformer.kernels.attention.vectors import spread
 from fusedformer.kernels.language import tl, triton
 
 
@@ -94,12 +95,13 @@ def finish_softmax(
 
 @triton.jit
 def probabilities_of(
-    scores: tl.tensor, saved: tl.tensor, rules: Rules, rows: tl.tensor, valid: tl.tensor
+    scores: tl.tensor, saved: tl.tensor, rules: Rules, rows: tl.tensor, exists: tl.tensor
 ) -> tl.tensor:
-    """Rebuild the softmax of a tile. `rows` is oriented like it; invalid rows give zeros."""
+    """Rebuild the softmax of a tile, given its `tile_rows`. Missing rows give zeros."""
     if rules.fold is not None:
-        exponent = scores * rules.fold - tl.load(saved + rows, valid, float("inf"))
+        exponent = scores * rules.fold - spread(tl.load(saved + rows, exists, float("inf")), scores)
     else:
-        exponent = (scores - tl.load(saved + 2 * rows, valid, float("inf"))) * LOG2E
-        exponent -= tl.load(saved + 2 * rows + 1, valid, 0.0)
+        peak = spread(tl.load(saved + 2 * rows, exists, float("inf")), scores)
+        log_total = spread(tl.load(saved + 2 * rows + 1, exists, 0.0), scores)
+        exponent = (scores - peak) * LOG2E - log_total
     return tl.exp2(exponent)

@@ -6,7 +6,6 @@ import torch
 
 import fusedformer as ff
 from fusedformer.kernels import accuracy, tiles
-from fusedformer.kernels.attention.problem import dropout_columns
 from fusedformer.kernels.attention.terms import attention_terms
 from fusedformer.kernels.dropout import draw_keys, dropout_factors
 from fusedformer.kernels.launch import record_launches
@@ -36,10 +35,9 @@ def small_tiles(rows=16, columns=32):
 
 def next_dropout_factors(device, rows, k_len, p):
     """The factors of the next fused call, `[*rows, k_len]`."""
-    columns = dropout_columns(k_len)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        keys = draw_keys(rows.numel(), columns, device)
-    return dropout_factors(keys, columns, p)[:, :k_len].unflatten(0, rows)
+        keys = draw_keys(rows.numel(), k_len, device)
+    return dropout_factors(keys, k_len, p).unflatten(0, rows)
 
 
 def verdicts(q, k, v, *, lse=False, fused=None, **options):
