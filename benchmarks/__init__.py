@@ -1,0 +1,1 @@
+"""The benchmark suite, the profiler and the tile tuner."""

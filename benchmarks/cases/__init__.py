@@ -1,0 +1,1 @@
+"""What is measured: one family of cases per speed target."""

@@ -1,0 +1,41 @@
+"""`pytest benchmarks`: the cases of `fusedformer bench`, through pytest-benchmark."""
+
+import pytest
+
+from fusedformer.benchmarks import card
+from fusedformer.benchmarks.cases import suite
+
+
+def pytest_addoption(parser):
+    parser.addoption("--suite", choices=["quick", "standard", "full"], default="quick")
+
+
+def pytest_configure(config):
+    stores = ("benchmark_save", "benchmark_autosave", "benchmark_json")
+    if card.current().device.type != "cuda" and any(config.getoption(n, None) for n in stores):
+        raise pytest.UsageError("Without a GPU this is a rehearsal, which is not stored.")
+
+
+def pytest_terminal_summary(terminalreporter):
+    from fusedformer.benchmarks.report.tables import REHEARSAL
+
+    if card.current().device.type != "cuda":
+        terminalreporter.write_line(REHEARSAL, yellow=True)
+
+
+def pytest_generate_tests(metafunc):
+    """One test per case, candidate and stage. Meta tensors tell the names at no cost."""
+    if "subject" not in metafunc.fixturenames:
+        return
+    name = metafunc.config.getoption("suite", "quick")
+    tiny = card.current().device.type != "cuda"
+    subjects = []
+    for case in suite.plan(suite.runnable(suite.select([]))[0], name, tiny=tiny):
+        workload = suite.FAMILIES[case.family].build(case, card.Absent())
+        subjects += [
+            pytest.param((case, stage, candidate.name), id=f"{case.key}, {stage}, {candidate.name}")
+            for stage in workload.work
+            for candidate in workload.candidates
+            if not (name == "quick" and candidate.compiles)
+        ]
+    metafunc.parametrize("subject", subjects)

@@ -1,0 +1,36 @@
+"""Where and with what a run was made."""
+
+import platform
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+from fusedformer.benchmarks.card import Host
+
+_LIBRARIES = ("fusedformer", "torch", "triton", "transformers", "liger-kernel")
+
+
+def describe(host: Host) -> dict[str, str]:
+    versions = {library: _version(library) for library in _LIBRARIES}
+    return (
+        host.describe() | {"python": platform.python_version()} | versions | {"commit": _commit()}
+    )
+
+
+def _version(library: str) -> str:
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _commit() -> str:
+    root = Path(__file__).resolve().parents[1]
+    # An installed copy may lie inside somebody else's repository, so do not let git search upwards.
+    if not (root / ".git").exists():
+        return "unknown"
+    command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"

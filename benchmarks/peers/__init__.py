@@ -1,0 +1,1 @@
+"""What fusedformer is measured against, each peer with its best settings."""

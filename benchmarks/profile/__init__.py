@@ -1,0 +1,1 @@
+"""Where the time of one step goes, before and after `swap`."""

@@ -1,0 +1,95 @@
+"""Running a step under torch.profiler."""
+
+import contextlib
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any, cast
+
+import torch
+from torch import nn
+from torch.autograd import DeviceType
+from torch.autograd.profiler import record_function
+from torch.profiler import ProfilerActivity, profile
+
+from fusedformer.benchmarks.card import Call, Host
+from fusedformer.benchmarks.profile.trace import MODULE, STEP, Trace
+from fusedformer.kernels.files import write_atomically
+from fusedformer.kernels.launch import observe_launches
+
+
+def record(step: Call, host: Host, keep: Path | None = None) -> Trace:
+    """Profile one call of `step`. `keep` gets the trace, which Perfetto opens."""
+    activities = [ProfilerActivity.CPU]
+    if host.device.type == "cuda":
+        activities.append(ProfilerActivity.CUDA)
+    host.synchronize()
+    with profile(activities=activities, acc_events=True) as profiler:
+        with record_function(STEP):
+            step()
+        host.synchronize()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "trace.json")
+        profiler.export_chrome_trace(str(path))
+        if keep is not None:
+            write_atomically(keep, path.read_bytes())
+        return Trace(path)
+
+
+def count_launches(step: Call, host: Host) -> int | None:
+    """Kernels, copies and fills in one call, those inside graphs included."""
+    if host.device.type != "cuda":
+        return None
+    # Only the card's side, and no trace file: one call of a naive generator has 100,000 launches.
+    host.synchronize()
+    profiler = torch.autograd.profiler.profile(use_device="cuda", use_kineto=True, use_cpu=False)
+    with profiler:
+        step()
+        host.synchronize()
+    events = cast(Any, profiler.kineto_results).events()
+    # None, not 0, where the profiler is not allowed to see the card.
+    return (
+        sum(e.device_type() == DeviceType.CUDA and not e.is_user_annotation() for e in events)
+        or None
+    )
+
+
+@contextlib.contextmanager
+def fused_kernel_names() -> Iterator[set[str]]:
+    """Collect the names of our kernels that start inside the block, but not their tensors."""
+    names: set[str] = set()
+    with observe_launches(lambda launch: names.add(launch.name)):
+        yield names
+
+
+@contextlib.contextmanager
+def module_ranges(model: nn.Module) -> Iterator[None]:
+    """Put a profiler range around each call of a submodule. Numbered siblings share a name.
+
+    Hooks would do, but `swap` does not fuse across a module that has one, so they would change
+    what is being profiled. This watches Python's calls instead.
+    """
+    names = {
+        id(module): re.sub(r"(?<![^.])\d+(?![^.])", "*", name) or type(model).__name__
+        for name, module in model.named_modules()
+    }
+    call_code = nn.Module._call_impl.__code__
+    ranges: dict[FrameType, Any] = {}
+
+    def watch(frame: FrameType, event: str, _: object) -> None:
+        if frame.f_code is not call_code:
+            return
+        if event == "call" and (name := names.get(id(frame.f_locals["self"]))):
+            ranges[frame] = record_function(MODULE + name).__enter__()
+        elif event == "return" and frame in ranges:
+            ranges.pop(frame).__exit__(None, None, None)
+
+    before = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        sys.setprofile(before)

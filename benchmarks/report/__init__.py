@@ -1,0 +1,1 @@
+"""A run as a terminal table, as Markdown and as one HTML page."""

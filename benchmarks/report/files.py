@@ -1,0 +1,24 @@
+"""The Markdown and HTML reports that lie beside a results file."""
+
+from pathlib import Path
+
+from fusedformer.benchmarks.report import document, plots, tables
+from fusedformer.benchmarks.results import Run, check_destination
+from fusedformer.kernels.files import write_atomically
+
+
+def write_reports(run: Run, results_file: Path) -> list[Path]:
+    check_destination(run, results_file)
+    order = {case.key: index for index, case in enumerate(run.plan)}
+    results = sorted(run.results, key=lambda result: order.get(result.case.key, len(order)))
+    parts = [
+        *tables.summary(run),
+        *plots.pictures(run),
+        tables.setting(run),
+        tables.CONVENTIONS,
+        *(tables.details(run, result) for result in results),
+    ]
+    forms = {".md": document.markdown, ".html": document.web_page}
+    for suffix, render in forms.items():
+        write_atomically(results_file.with_suffix(suffix), render(tables.title(run), parts))
+    return [results_file.with_suffix(suffix) for suffix in forms]

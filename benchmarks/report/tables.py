@@ -1,0 +1,198 @@
+"""What a report says about a run."""
+
+from collections import Counter, defaultdict
+
+from fusedformer.benchmarks.cases.model import NAIVE, Family
+from fusedformer.benchmarks.cases.suite import FAMILIES
+from fusedformer.benchmarks.report import units
+from fusedformer.benchmarks.report.document import Cell, Part, Table, Tone
+from fusedformer.benchmarks.results import Case, CaseResult, Measurement, Run, Work
+from fusedformer.benchmarks.verdicts import STAGE_NAMES, describe, fastest_peer, worst_first
+
+REHEARSAL = (
+    "REHEARSAL ON A CPU: tiny sizes, timed on the PyTorch path. These times say nothing about "
+    "the kernels, and no target is judged."
+)
+CONVENTIONS = (
+    "Device time is one call within a replayed CUDA graph, on inputs rotated past L2; wall time is "
+    "one eager call. Times are medians, and ± is the interquartile range. FLOPs count visible "
+    "scores only: 4 x head dim each forward, 10 x backward. Error is the largest error against "
+    "float64, as a share of what the accuracy rule allows."
+)
+_ORIGINS = {"suite": "", "odd": " (odd size)", "user": " (your shape)"}
+_OUTCOME_TONES: dict[str, Tone] = {"met": "good", "MISSED": "bad", "not judged": "faint"}
+
+
+def title(run: Run) -> str:
+    words = {"measurement": "benchmarks", "rehearsal": "rehearsal", "checks": "checks"}
+    return f"fusedformer {words[run.kind]}" + (f": {run.name}" if run.name else "")
+
+
+def heading(case: Case) -> str:
+    name = f" {FAMILIES[case.family].name}" if case.family in FAMILIES else ""
+    return f"{case.family}{name}: {case.shape}{_ORIGINS[case.origin]}"
+
+
+def families(chosen: list[Family]) -> Table:
+    table = Table("Benchmark families", ["id", "name", "work", "target", "options for --shape"])
+    for family in chosen:
+        targets = "; ".join(map(describe, family.targets))
+        options = " ".join(
+            f"{name}={'|'.join(family.words.get(name, [str(value)]))}"
+            for name, value in family.defaults.items()
+            if name != "dtype"
+        )
+        table.rows.append(
+            [Cell(family.id, "strong"), family.name, family.summary, targets, options]
+        )
+    return table
+
+
+def checks(run: Run) -> Table:
+    table = Table(
+        "Checks against float64: outputs and gradients",
+        ["family", "case", ">error", "result"],
+        notes=["Error is the largest error as a share of what the accuracy rule allows."],
+    )
+    for result in run.results:
+        errors = [row.error for row in result.measurements if row.error is not None]
+        outcome = Cell("FAILED", "bad") if result.problems else Cell("ok", "good")
+        table.rows.append(
+            [*heading(result.case).split(": ", 1), units.share(max(errors, default=None)), outcome]
+        )
+    return table
+
+
+def problems(run: Run) -> list[Part]:
+    rows = [(result, problem) for result in run.results for problem in result.problems]
+    table = Table("Failures", ["case", "what went wrong"])
+    table.rows += [[heading(result.case), Cell(problem, "bad")] for result, problem in rows]
+    return [table] if rows else []
+
+
+def summary(run: Run, most: int | None = None) -> list[Part]:
+    """Failures, then the targets with the worst gap first: all of them, or the first `most`."""
+    parts = problems(run)
+    if run.pending:
+        parts.append(f"{len(run.pending)} of {len(run.plan)} cases have not run.")
+    if run.kind != "measurement":
+        return [REHEARSAL, *parts]
+    verdicts = worst_first(run)
+    tally = Counter(verdict.outcome for verdict in verdicts)
+    table = Table(
+        "Targets, worst gap first",
+        ["case", "interface", "target", ">measured", "against", "result"],
+        caption=", ".join(f"{tally[outcome]} {outcome.lower()}" for outcome in _OUTCOME_TONES)
+        + ".",
+    )
+    for verdict in verdicts[:most]:
+        case, tone = verdict.result.case, _OUTCOME_TONES[verdict.outcome]
+        table.rows.append(
+            [
+                case.key + _ORIGINS[case.origin],
+                verdict.candidate,
+                describe(verdict.target),
+                Cell(units.ratio(verdict.ratio), tone),
+                verdict.rival or "",
+                Cell(verdict.outcome, tone),
+            ]
+        )
+    if len(table.rows) < len(verdicts):
+        table.notes.append(f"The reports list the other {len(verdicts) - len(table.rows)}.")
+    if run.brief:
+        table.notes.append(
+            "The quick run leaves out the peers that need torch.compile, so a target that is met "
+            "here may be missed under --suite standard."
+        )
+    return [*parts, table]
+
+
+def details(run: Run, result: CaseResult) -> Table:
+    table = Table(
+        heading(result.case),
+        [
+            *("pass", "candidate", ">device", ">wall", ">throughput", ">of ceiling", ">memory"),
+            *(">launches", ">vs best peer", ">vs naive", ">first call", ">error"),
+        ],
+        caption=" ".join(filter(None, [result.failure, result.note])),
+    )
+    notes: dict[str, dict[str, None]] = defaultdict(dict)  # Who each note is about.
+    for stage in result.work:
+        rows = [row for row in result.measurements if row.stage == stage]
+        rows.sort(key=lambda row: (not row.time, row.time.median if row.time else 0))
+        whole_model = not any(row.device for row in rows)
+        for row in rows:
+            label = ("step" if whole_model else STAGE_NAMES[stage]) if row is rows[0] else ""
+            name = Cell(row.candidate, "strong" if row.role == "ours" else "")
+            table.rows.append([label, name, *_figures(run, result, row, whole_model)])
+            for note in row.notes:
+                notes[note][row.candidate] = None
+    table.notes = [f"{'; '.join(names)}: {note}" for note, names in notes.items()]
+    return table
+
+
+def setting(run: Run) -> Table:
+    facts = {"command": run.command, "started": run.started, "seed": str(run.seed)}
+    facts |= run.environment | {"kernel family": run.kernels or "as the tile table says"}
+    if clocks := [result.clock_mhz for result in run.results if result.clock_mhz]:
+        facts["SM clock after timing, MHz"] = f"{min(clocks)} to {max(clocks)}"
+    if run.ceilings:
+        for dtype, flops in run.ceilings.gemm_flops.items():
+            facts[f"GEMM ceiling, {dtype}"] = f"{units.digits(flops / 1e12)} TFLOP/s"
+        facts["copy ceiling"] = f"{units.digits(run.ceilings.copy_bytes / 1e9)} GB/s"
+    return Table("Setting", ["what", "value"], [list(fact) for fact in facts.items()])
+
+
+def _bound_by_flops(run: Run, result: CaseResult, work: Work) -> bool:
+    """Whether `work` lies right of the roofline's ridge."""
+    if run.ceilings is None:
+        return work.flops > 0
+    gemm = run.ceilings.gemm_flops[result.case.word("dtype")]
+    return work.flops / gemm > work.bytes / run.ceilings.copy_bytes
+
+
+def _figures(run: Run, result: CaseResult, row: Measurement, whole_model: bool) -> list[Cell | str]:
+    error = units.share(row.error)
+    if row.status != "ok" or row.time is None:
+        status = Cell(row.status, "bad" if row.role == "ours" else "faint")
+        return [*(["", status] if whole_model else [status, ""]), *[""] * 7, error]
+    best = fastest_peer(result, row.stage)
+    naive = [r for r in result.measurements if (r.candidate, r.stage) == (NAIVE, row.stage)]
+    against_best, against_naive = (
+        other.time.median / row.time.median if other and other.time else None
+        for other in (best, next(iter(naive), None))
+    )
+    work = result.work[row.stage]
+    if row.role == "ceiling":
+        work, against_best, against_naive = Work(bytes=work.bytes), None, None
+    tone: Tone = ""
+    if row.role == "ours" and against_best:
+        tone = "good" if against_best >= 1 else "bad"
+    return [
+        *(
+            f"{units.seconds(t.median)} ±{t.spread:.0%}" if t else ""
+            for t in (row.device, row.wall)
+        ),
+        *_throughput(run, result, work, row.time.median),
+        units.size(row.peak_bytes) if row.role != "ceiling" else "",
+        units.count(row.launches),
+        Cell(units.ratio(against_best), tone),
+        units.ratio(against_naive),
+        units.seconds(row.first_call),
+        error,
+    ]
+
+
+def _throughput(run: Run, result: CaseResult, work: Work, seconds: float) -> tuple[str, str]:
+    """The rate, and its share of the ceiling that bounds this work."""
+    if work.tokens:
+        return f"{units.digits(work.tokens / seconds)} tokens/s", ""
+    ceilings = run.ceilings
+    if _bound_by_flops(run, result, work):
+        rate, unit, name = work.flops / seconds, (1e12, "TFLOP/s"), "GEMM"
+        ceiling = ceilings and ceilings.gemm_flops[result.case.word("dtype")]
+    else:
+        rate, unit, name = work.bytes / seconds, (1e9, "GB/s"), "copy"
+        ceiling = ceilings and ceilings.copy_bytes
+    share = f"{units.share(rate / ceiling)} {name}" if ceiling else ""
+    return f"{units.digits(rate / unit[0])} {unit[1]}", share

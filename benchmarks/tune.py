@@ -1,0 +1,236 @@
+"""Search each kernel's tile configurations on the shapes of the benchmark suite.
+
+A candidate is first compiled on a CPU core, and dropped if it spills or does not fit. It is then
+checked and timed in a child process, which a hung kernel takes down alone. The best few meet the
+present tiles in an interleaved final.
+"""
+
+import contextlib
+import functools
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from fusedformer.benchmarks import card, timing
+from fusedformer.benchmarks.cases.model import Workload
+from fusedformer.benchmarks.cases.suite import FAMILIES
+from fusedformer.benchmarks.results import Case, Stage, Timing
+from fusedformer.benchmarks.workers import Lost, Pool, explain
+from fusedformer.kernels import tiles as tables
+from fusedformer.kernels.backend import interpret
+from fusedformer.kernels.offline.compiler import compile_for, dry_run
+from fusedformer.kernels.tiles import Tiles
+
+_FINALISTS = 3
+_LEAST_GAIN = 0.02
+_HEAT = timing.Effort(sample_seconds=0.002, least=3, most=3)
+
+
+@dataclass(frozen=True)
+class Search:
+    """One variant of one kernel, and the case that stands for it."""
+
+    kernel: str
+    variant: str
+    architecture: int
+    case: Case
+    stage: Stage
+    default: Tiles
+    present: Tiles
+    candidates: tuple[Tiles, ...]
+    """Starts with the present tiles."""
+
+
+class Entry(NamedTuple):
+    search: Search
+    tiles: Tiles
+
+
+class Resources(NamedTuple):
+    fits: bool
+    spilled_bytes: int
+
+
+@dataclass
+class Finding:
+    search: Search
+    dropped: dict[Tiles, str] = field(default_factory=dict)
+    times: dict[Tiles, Timing] = field(default_factory=dict)
+    """Of the finalists."""
+
+    @property
+    def best(self) -> Tiles | None:
+        """The present tiles, unless others beat them beyond the noise or they failed."""
+        fastest = min(self.times, key=lambda tiles: self.times[tiles].median, default=None)
+        present = self.times.get(self.search.present)
+        if fastest is None or present is None:
+            return fastest
+        noise = max(_LEAST_GAIN, present.spread + self.times[fastest].spread)
+        beaten = present.median > self.times[fastest].median * (1 + noise)
+        return fastest if beaten else self.search.present
+
+    @property
+    def reasons(self) -> Counter[str]:
+        return Counter(reason.partition(":")[0] for reason in self.dropped.values())
+
+
+def find_searches(
+    cases: Sequence[Case], architecture: int, kernel: str = "", most: int | None = None
+) -> list[Search]:
+    """Each variant that `cases` ask tiles for, with the first case that does."""
+    searches: dict[tuple[str, str], Search] = {}
+    for case in cases:
+        for stage in _build(case, card.Absent()).work:
+            with dry_run(architecture), tables.watch_lookups() as lookups:
+                _build(case, card.Absent()).candidates[0].start(stage)(0)
+            for tunable, _, variant in lookups:
+                default, present = (
+                    tunable.default(architecture, variant),
+                    tunable.tiles(architecture, variant),
+                )
+                others = tunable.candidates(architecture, variant)
+                candidates = tuple(dict.fromkeys([present, default, *others]))[:most]
+                key = tunable.kernel, str(variant)
+                if kernel in tunable.kernel and key not in searches:
+                    searches[key] = Search(
+                        *key, architecture, case, stage, default, present, candidates
+                    )
+    return list(searches.values())
+
+
+def run_searches(
+    searches: Sequence[Search],
+    *,
+    jobs: int,
+    limit: float,
+    budget: float,
+    report: Callable[[str], None],
+) -> Iterator[Finding]:
+    """A finding for each search, until `budget` seconds are spent."""
+    until = time.monotonic() + budget
+    with (
+        contextlib.closing(Pool(jobs, limit)) as compilers,
+        contextlib.closing(Pool(1, limit)) as runner,
+        contextlib.suppress(TimeoutError),
+    ):
+        for case in {search.case.key: search.case for search in searches}.values():
+            findings = [Finding(search) for search in searches if search.case == case]
+            report(f"{case.family}: compiling")
+            _screen(findings, compilers, until)
+            for finding in findings:
+                report(f"{case.family}: timing {finding.search.kernel}")
+                _race(finding, runner, until)
+                yield finding
+
+
+def store(finding: Finding, path: Path, tuned_on: dict[str, str]) -> bool:
+    """Put the best tiles into the table at `path`, unless the default needs no entry."""
+    search, best = finding.search, finding.best
+    if best is None or best == search.default == search.present:
+        return False
+    tables.update_table(path, {search.kernel: {search.variant: best}}, tuned_on)
+    return True
+
+
+def _screen(findings: list[Finding], compilers: Pool, until: float) -> None:
+    entries = [Entry(f.search, tiles) for f in findings for tiles in f.search.candidates]
+    answers = iter(compilers.map(compile_entry, entries, until))
+    for finding in findings:
+        outcomes = {tiles: next(answers) for tiles in finding.search.candidates}
+        # The figure covers every kernel of the call, and some inputs leave no way not to spill.
+        present = outcomes[finding.search.present]
+        tolerated = present.spilled_bytes if isinstance(present, Resources) else 0
+        for tiles, outcome in outcomes.items():
+            if isinstance(outcome, Lost):
+                finding.dropped[tiles] = f"does not compile: {outcome.reason}"
+            elif isinstance(outcome, str):
+                finding.dropped[tiles] = f"does not compile: {outcome}"
+            elif not outcome.fits:
+                finding.dropped[tiles] = "does not fit"
+            elif outcome.spilled_bytes > tolerated:
+                finding.dropped[tiles] = "spills"
+
+
+def _race(finding: Finding, runner: Pool, until: float) -> None:
+    search = finding.search
+    entries = [Entry(search, tiles) for tiles in search.candidates if tiles not in finding.dropped]
+    seconds: dict[Tiles, float] = {}
+    for entry, outcome in zip(entries, runner.map(try_entry, entries, until), strict=True):
+        if isinstance(outcome, float):
+            seconds[entry.tiles] = outcome
+        else:
+            finding.dropped[entry.tiles] = outcome.reason if isinstance(outcome, Lost) else outcome
+    best = sorted(seconds, key=seconds.__getitem__)[:_FINALISTS]
+    finalists = [Entry(search, tiles) for tiles in seconds if tiles in (*best, search.present)]
+    if finalists:
+        (times,) = runner.map(time_entries, [finalists], until)
+        if isinstance(times, Lost):
+            finding.dropped |= {entry.tiles: times.reason for entry in finalists}
+        else:
+            finding.times = times
+
+
+def compile_entry(entry: Entry) -> Resources | str:
+    """Runs in a child, and needs no GPU."""
+    search = entry.search
+    workload = _build(search.case, card.Absent())
+    try:
+        with _using(entry), compile_for(search.architecture) as binaries:
+            for stage in workload.work:
+                workload.candidates[0].start(stage)(0)
+    except Exception as error:
+        return explain(error)
+    return Resources(all(b.fits for b in binaries), sum(b.spilled_bytes for b in binaries))
+
+
+def try_entry(entry: Entry) -> float | str:
+    """Runs in a child: seconds per call, or why the tiles are wrong."""
+    _, workload = _on_card(entry.search)
+    check = workload.candidates[0].check
+    assert check is not None
+    with _using(entry):
+        for stage in workload.work:
+            if (outcome := check(stage)).error > 1:
+                return f"wrong: {outcome.note}"
+    return time_entries([entry], _HEAT)[entry.tiles].median
+
+
+def time_entries(entries: list[Entry], effort: timing.Effort | None = None) -> dict[Tiles, Timing]:
+    """Runs in a child."""
+    host, workload = _on_card(entries[0].search)
+    effort = (effort or timing.Effort()) if host.device.type == "cuda" else timing.REHEARSAL
+    timers = {}
+    for entry in entries:
+        with _using(entry):
+            step = workload.candidates[0].start(entry.search.stage)
+            timers[entry.tiles] = timing.device_timer(host, step, workload.rotation, effort)
+    return timing.interleave(timers, effort)
+
+
+@contextlib.contextmanager
+def _using(entry: Entry) -> Iterator[None]:
+    tables.reload_tables()  # The winners so far are part of what is being checked.
+    with tables.forced({entry.search.kernel: entry.tiles}), interpret():
+        yield
+
+
+def _build(case: Case, host: card.Host) -> Workload:
+    torch.manual_seed(0)
+    return FAMILIES[case.family].build(case, host)
+
+
+_host = functools.cache(card.current)
+_built: dict[str, Workload] = {}
+
+
+def _on_card(search: Search) -> tuple[card.Host, Workload]:
+    """The workload of `search`. Only the latest is kept."""
+    if search.case.key not in _built:
+        _built.clear()
+        _built[search.case.key] = _build(search.case, _host())
+    return _host(), _built[search.case.key]

@@ -1,0 +1,128 @@
+"""`fusedformer bench`."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Option
+
+_CASES, _RUNNING, _FILES = "Cases", "Running", "Files"
+
+
+def bench(
+    families: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="Ids (A1), names (norm) or letters (M). See --list.", show_default=False
+        ),
+    ] = None,
+    list_families: Annotated[
+        bool, Option("--list", help="List the families and their targets.", rich_help_panel=_CASES)
+    ] = False,
+    suite: Annotated[
+        Literal["quick", "standard", "full"] | None,
+        Option(
+            help="quick, the default, skips torch.compile. standard, the default when families are "
+            "named, has every peer. full sweeps the sizes.",
+            rich_help_panel=_CASES,
+        ),
+    ] = None,
+    shape: Annotated[
+        str, Option(help="Your own sizes, as in length=777,head_dim=96.", rich_help_panel=_CASES)
+    ] = "",
+    dtype: Annotated[
+        Literal["bf16", "fp16", "fp32"] | None,
+        Option(help="Your own dtype.", rich_help_panel=_CASES),
+    ] = None,
+    seed: Annotated[
+        int,
+        Option(min=0, max=2**32, help="Draws the data and the odd sizes.", rich_help_panel=_CASES),
+    ] = 0,
+    kernels: Annotated[
+        Literal["portable", "hopper"] | None,
+        Option(help="Force one family of attention kernels.", rich_help_panel=_CASES),
+    ] = None,
+    budget: Annotated[
+        float | None,
+        Option(
+            min=0, help="Stop after this many seconds; --resume goes on.", rich_help_panel=_RUNNING
+        ),
+    ] = None,
+    jobs: Annotated[
+        int | None,
+        Option(
+            min=0,
+            help="Cases that compile at once; by default one per core. 0 runs all in this process.",
+            rich_help_panel=_RUNNING,
+        ),
+    ] = None,
+    timeout: Annotated[
+        float,
+        Option(
+            min=1,
+            help="Seconds until a step counts as hung; torch.compile gets 5 times that.",
+            rich_help_panel=_RUNNING,
+        ),
+    ] = 120,
+    rehearse: Annotated[
+        bool,
+        Option(
+            "--rehearse",
+            help="Without a GPU: go through peers, timing and reports at tiny sizes.",
+            rich_help_panel=_RUNNING,
+        ),
+    ] = False,
+    name: Annotated[str, Option(help="A title for the run.", rich_help_panel=_FILES)] = "",
+    output: Annotated[
+        Path | None,
+        Option(
+            help="A new .json file, or a folder; by default fusedformer-results/.",
+            rich_help_panel=_FILES,
+        ),
+    ] = None,
+    resume: Annotated[
+        Path | None, Option(help="Finish the run in this file.", rich_help_panel=_FILES)
+    ] = None,
+    report: Annotated[
+        Path | None,
+        Option(help="Run nothing; write this file's reports again.", rich_help_panel=_FILES),
+    ] = None,
+) -> None:
+    """Check the kernels and the swapped models, and on a GPU time them beside their peers."""
+    from fusedformer.benchmarks import card, results, runner, session
+    from fusedformer.benchmarks.cases import suite as cases
+    from fusedformer.benchmarks.report import tables
+    from fusedformer.benchmarks.report.document import show, terminal
+
+    console, chosen = terminal(), cases.select(families or [])
+    changes = cases.changes_from(shape, dtype, families)
+    if list_families:
+        show(console, [tables.families(chosen)])
+        return
+    if (resume or report) and any([families, suite, changes, seed, kernels, name, output]):
+        raise ValueError(
+            "--resume and --report take the cases and the name from their file. Leave out the "
+            "options that choose cases, and --name and --output."
+        )
+    if report:
+        session.conclude(console, results.load(report), report)
+        return
+
+    host = card.current()
+    if resume:
+        run, path = session.reopen(resume, host), resume
+    else:
+        suite = suite or ("standard" if families else "quick")
+        kind = session.kind_of_run(host, rehearse)
+        if suite != "quick":
+            chosen, absent = cases.runnable(chosen)
+            show(console, absent)
+        plan = cases.plan(chosen, suite, seed=seed, tiny=kind != "measurement", changes=changes)
+        run = session.begin(host, kind, plan, name, seed, kernels, brief=suite == "quick")
+        path = session.destination(run, output)
+    jobs = runner.default_jobs(host) if jobs is None else jobs
+    limits = runner.Limits(jobs, math.inf if budget is None else budget, timeout)
+    session.carry_out(console, host, run, limits, path)
+    if any(result.problems for result in run.results):
+        raise typer.Exit(1)
