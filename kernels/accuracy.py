@@ -79,7 +79,7 @@ def _evaluate(
     outputs = [result] if isinstance(result, Tensor) else list(result)
     results = {f"out{index or ''}": out.detach() for index, out in enumerate(outputs)}
     if not gradients:
-        generator = torch.Generator(outputs[0].device).manual_seed(0)
+        generator = torch.Generator(outputs[0].device).manual_seed(0x5EED)
         gradients += [torch.empty_like(out).normal_(generator=generator) for out in outputs]
     wanted = {f"d{name}": x for name, x in leaves.items() if x.requires_grad}
     pairs = [(y, g.to(y.dtype)) for y, g in zip(outputs, gradients, strict=True) if y.requires_grad]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.language import tl, triton
+from fusedformer.kernels.reference.activation import survivor_scale
 
 _LOWEST = -(2**31)
 
@@ -52,20 +53,18 @@ def _threshold(p: float) -> int:
     return min(round(p * 2**32), 2**32 - 1) + _LOWEST
 
 
-def _rescale(p: float) -> float:
-    return 1.0 / (1.0 - p) if p < 1.0 else 0.0
-
-
 def describe_dropout(keys: Tensor | None, columns: int, p: float) -> Dropout | None:
     """The kernel argument for `keys`; `None` without them."""
-    return None if keys is None else Dropout(keys, _padded(columns), _threshold(p), _rescale(p))
+    return (
+        None if keys is None else Dropout(keys, _padded(columns), _threshold(p), survivor_scale(p))
+    )
 
 
 def dropout_factors(keys: Tensor, columns: int, p: float) -> Tensor:
     """What the kernels multiply by, rebuilt in PyTorch: float64 `[rows, columns]`."""
     x, (a, b) = keys[:columns].long(), keys[_padded(columns) :].long().view(-1, 2).unbind(1)
     mixed = ((a[:, None] | 1) * x + b[:, None] - _LOWEST) % 2**32 + _LOWEST
-    return (mixed >= _threshold(p)).double() * _rescale(p)
+    return (mixed >= _threshold(p)).double() * survivor_scale(p)
 
 
 @triton.jit

@@ -96,7 +96,7 @@ def naive_gradients(
     # A view gives each argument a node of its own, even where one tensor is passed twice.
     inputs = [None if x is None else x.view_as(x) for x in inputs]
     wanted = [x for x in inputs if x is not None and x.requires_grad]
-    with torch.autocast(wanted[0].device.type, enabled=False):
+    with torch.autocast("cuda" if wanted[0].is_cuda else "cpu", enabled=False):
         result = formula(*inputs)
     outputs = [result] if isinstance(result, Tensor) else result
     pairs = [

@@ -125,7 +125,10 @@ def attention_backward_keys(
     RUNS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """dK and dV of one tile of keys, over `[k, q]` tiles. With `dq`, that tile is all the keys."""
+    """dK and dV of one tile of keys, over `[k, q]` tiles. With `dq`, that tile is all the keys.
+
+    If `dk` or `dv` is absent, the compiler drops the work that only it needs.
+    """
     kv_heads = batch.heads // batch.group
     sample, kv_head, rank = schedule(tl.program_id(0), tl.num_programs(0), tiles, kv_heads, cohort)
     sequence = locate(batch, sample, q_rows, k_rows, offset)
@@ -184,7 +187,7 @@ def attention_backward_keys(
                         q_total = weighted_sums(tl.trans(d_dots), k_tile, None, PRECISION)
                         q_total = q_total * rules.scale + sequence.fault
                         store_queries(dq, sequence, head, first, lanes, q_total, DIM)
-    if rules.dropout is not None:
-        v_total *= rules.dropout.rescale
-    store_keys(dk, sequence, kv_head, own, key_lanes, k_total * rules.scale, DIM)
-    store_keys(dv, sequence, kv_head, own, key_lanes, v_total, VALUE_DIM)
+    if dk.tensor is not None:
+        store_keys(dk, sequence, kv_head, own, key_lanes, k_total * rules.scale, DIM)
+    if dv.tensor is not None:
+        store_keys(dv, sequence, kv_head, own, key_lanes, v_total, VALUE_DIM)

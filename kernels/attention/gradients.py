@@ -6,7 +6,6 @@ from fusedformer.kernels.attention.scores import Rules, scores_of, survivors, ti
 from fusedformer.kernels.attention.sequences import Sequence, row_index
 from fusedformer.kernels.attention.softmax import probabilities_of
 from fusedformer.kernels.attention.vectors import spread
-from fusedformer.kernels.dropout import drop
 from fusedformer.kernels.language import tl, triton
 from fusedformer.kernels.strided import Strided, address
 
@@ -25,7 +24,7 @@ class Recomputed(NamedTuple):
 
     scores: tl.tensor
     probabilities: tl.tensor
-    weights: tl.tensor  # After dropout, but not rescaled.
+    weights: tl.tensor  # After dropout.
     d_probabilities: tl.tensor
 
 
@@ -48,8 +47,8 @@ def recompute(
     weights = probabilities
     if rules.dropout is not None:
         keep = survivors(scores, rules.dropout, sequence, head, queries, keys, MASKED)
-        weights = drop(rules.dropout, keep, probabilities)
-        d_weights = tl.where(keep, d_weights, 0.0) * rules.dropout.rescale
+        factors = tl.where(keep, rules.dropout.rescale, 0.0)
+        weights, d_weights = probabilities * factors, d_weights * factors
     return Recomputed(scores, probabilities, weights, d_weights)
 
 

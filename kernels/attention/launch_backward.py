@@ -71,7 +71,9 @@ def run_backward(
         inputs = (q, plan.k, plan.v, plain(out), incoming)
         _queries_pass(plan, (*inputs, dq_target, rotated_q, whole_bias, buffers))
         q = q if rotated_q is ABSENT else rotated_q
-        _keys_pass(plan, (q, plan.k, plan.v, incoming, ABSENT, *targets, None, buffers))
+        apart = [(targets[0], ABSENT), (ABSENT, targets[1])]
+        for wanted in apart if tile_table.is_wide(plan.variant) else [targets]:
+            _keys_pass(plan, (q, plan.k, plan.v, incoming, ABSENT, *wanted, None, buffers))
     plan.fill_unused(dq, dk, dv)
 
     if summed_bias is not None:

@@ -119,6 +119,7 @@ class Source(NamedTuple):
 
     tensor: Operand
     angles: Angles | None
+    END: None = None  # See `offline.memory.check_nesting`.
 
 
 # Triton 3.6 cannot compare a tuple that holds `None` with `None`, so kernels test `.tensor`.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attention.operands import Source, operand, padded_width
+from fusedformer.kernels.attention.operands import ABSENT, Source, operand, padded_width
 from fusedformer.kernels.attention.problem import Problem
 from fusedformer.kernels.attention.scores import Pairs, Rules
 from fusedformer.kernels.attention.sequences import Batch, Packing
@@ -145,7 +145,7 @@ class Plan:
             (min(ceil_div(max(self.q_rows, self.k_rows), 256), 64),),
             self.device,
             Packed(operand(by_query), self.heads, packing.q_boundaries),
-            *(keyed or (None, None)),
+            *(keyed or [Packed(ABSENT.tensor, 0, None)] * 2),
             packing,
             self.problem.samples,
             self.q_rows,

@@ -43,6 +43,7 @@ class Rules(NamedTuple):
     bias_summary: Strided | None
     slopes: Strided | None  # `[batch, head, 1, 1]`
     dropout: Dropout | None
+    END: None = None  # See `offline.memory.check_nesting`.
 
 
 @triton.jit

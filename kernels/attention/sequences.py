@@ -25,6 +25,7 @@ class Batch(NamedTuple):
     offsets: tl.tensor | None
     kv_lengths: tl.tensor | None
     packing: Packing | None
+    END: None = None  # See `offline.memory.check_nesting`.
 
 
 class Sequence(NamedTuple):

@@ -36,6 +36,11 @@ class Variant(NamedTuple):
         return " ".join([self.precision, sizes, *flags])
 
 
+def is_wide(variant: Variant) -> bool:
+    """Whether dK and dV together would overflow the registers, and so take a pass each."""
+    return variant.dim >= (128 if variant.precision == "fp32" else 256)
+
+
 def _shared_bytes(kernel: str, variant: Variant, tiles: Tiles) -> int:
     """An upper estimate, which the compile tests hold to account."""
     size = 2 if variant.precision == "half" else 4

@@ -20,6 +20,7 @@ class Packed(NamedTuple):
     tensor: Operand
     heads: int
     boundaries: tl.tensor
+    END: None = None  # See `offline.memory.check_nesting`.
 
 
 @triton.jit
@@ -47,8 +48,8 @@ def _fill(packed: Packed, count: int, rows: int, bad: tl.tensor, WIDTH: tl.const
 @triton.jit(do_not_specialize=["count", "q_rows", "k_rows", "max_q", "max_k"])
 def attention_fill_unused(
     by_query: Packed,
-    dk: Packed | None,
-    dv: Packed | None,
+    dk: Packed,
+    dv: Packed,
     packing: Packing,
     count: int,
     q_rows: int,
@@ -59,7 +60,7 @@ def attention_fill_unused(
     VALUE_DIM: tl.constexpr,
     EQUAL_LENGTHS: tl.constexpr,
 ) -> None:
-    """Complete the output, or all three gradients."""
+    """Complete the output, or all three gradients. `dk.tensor` is `None` for the output."""
     faults = tl.zeros([_SCAN], tl.int32)
     for first in range(0, count, _SCAN):
         samples = first + tl.arange(0, _SCAN)
@@ -69,7 +70,7 @@ def attention_fill_unused(
         if EQUAL_LENGTHS:
             faults |= (q_lengths != k_lengths).to(tl.int32)
     bad = tl.max(faults) != 0
-    if dk is None:
+    if dk.tensor is None:
         _fill(by_query, count, q_rows, bad, VALUE_DIM)
     else:
         _fill(by_query, count, q_rows, bad, DIM)

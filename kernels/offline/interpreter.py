@@ -57,6 +57,7 @@ def _patches() -> list[tuple[Any, str, Any]]:
         (tl.tensor, "__index__"): lambda self: int(self.handle.data.item()),
         (JITFunction, "__call__"): lambda self, *args, **kw: _rewritten(self.fn)(*args, **kw),
         (JITFunction, "__get__"): _bind,
+        (stock.ReduceOps, "sum"): _sum_as_tree,
         (stock, "_get_np_dtype"): _cached_by_name(stock._get_np_dtype),
         (stock.interpreter_builder, "options"): OPTIONS,
     }
@@ -66,6 +67,16 @@ def _patches() -> list[tuple[Any, str, Any]]:
 def _bind(helper: Any, instance: Any, owner: Any = None) -> Any:
     """Lets a jitted helper serve as a method, as in `x.sum()`."""
     return helper if instance is None else functools.partial(helper, instance)
+
+
+def _sum_as_tree(reduction: Any, tensor: Any) -> Any:
+    """A GPU sums pairwise, and NumPy does so only along a contiguous axis."""
+    data, axis = tensor.handle.data, reduction.axis
+    if axis is None:
+        return reduction.to_tensor(data.sum(keepdims=reduction.keep_dims), tensor.dtype)
+    total = np.ascontiguousarray(np.moveaxis(data, axis, -1)).sum(-1)
+    total = np.expand_dims(total, axis) if reduction.keep_dims else total
+    return reduction.to_tensor(total, tensor.dtype)
 
 
 def _cached_by_name(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -27,6 +27,19 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(member)
 
 
+def check_nesting(value: Any) -> None:
+    """Raise unless each tuple that holds tuples ends with a constant, such as `None`.
+
+    Triton 3.6 works out an outer tuple's type before the inner tuples' constants are set, and only
+    a later constant refreshes it. Otherwise those constants become `None` after the first loop.
+    """
+    if isinstance(value, tuple) and any(isinstance(member, tuple) for member in value):
+        if value[-1] is not None and not isinstance(value[-1], tl.constexpr):
+            raise KernelCheckError(f"{type(value).__name__} holds tuples, so must end with None")
+        for member in value:
+            check_nesting(member)
+
+
 class _Shadow:
     """For each element of a storage: whether an argument covers it, who wrote it, who read it."""
 
@@ -60,6 +73,8 @@ class CheckedBuilder(RepairedBuilder):
 
     def begin(self, name: str, arguments: tuple[Any, ...]) -> None:
         self.name = name
+        for argument in arguments:
+            check_nesting(argument)
         self.shadows: dict[int, _Shadow] = {}
         for tensor in tensors_in(arguments):
             if tensor.numel():
