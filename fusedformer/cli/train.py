@@ -1,10 +1,8 @@
 """`fusedformer train`."""
 
 import dataclasses
-import itertools
 import math
 import shlex
-import tempfile
 import time
 from enum import StrEnum
 from pathlib import Path
@@ -15,6 +13,7 @@ import typer
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from fusedformer.transformer.training.checkpoint import Destination
     from fusedformer.transformer.training.recipe import Architecture, Recipe
     from fusedformer.transformer.training.run import Run
 
@@ -63,7 +62,7 @@ def train(
     import torch
     from rich.console import Console
 
-    from fusedformer.transformer.training.checkpoint import load_checkpoint
+    from fusedformer.transformer.training.checkpoint import Destination, load_checkpoint
     from fusedformer.transformer.training.processes import choose_device, process_group
     from fusedformer.transformer.training.run import Run
 
@@ -88,7 +87,7 @@ def train(
                 f"{resume} has taken {checkpoint.step} steps already. To go on, pass a larger "
                 "--steps."
             )
-    path = _destination(architecture, out, resume)
+    destination = Destination(out, resume, default=Path(f"{architecture}.safetensors"))
     where = choose_device(device)
     with process_group(where):
         autocast = torch.bfloat16 if bf16 else None
@@ -97,15 +96,15 @@ def train(
         console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         console.quiet = run.rank > 0
         _introduce(run, console)
-        finished = _loop(run, path, console)
-    name = shlex.quote(str(path))
+        finished = _loop(run, destination, console)
+    name = shlex.quote(str(destination.path))
     if not finished:
         flags = " --naive" * naive + " --bf16" * bf16
         console.print(f"Interrupted before step {run.step} and saved. To go on:")
         console.print(f"  fusedformer train {architecture} --resume {name}{flags}")
         raise typer.Exit(_INTERRUPTED)
     prompt = " --prompt TEXT" * (architecture == "encoder-decoder")
-    console.print(f"Saved {path}. Try it with: fusedformer generate {name}{prompt}")
+    console.print(f"Saved {destination.path}. Try it with: fusedformer generate {name}{prompt}")
 
 
 def _files(
@@ -156,21 +155,6 @@ def _resumed_recipe(
     return dataclasses.replace(saved, **given)
 
 
-def _destination(architecture: str, out: Path | None, resume: Path | None) -> Path:
-    """Where to save: never a file that exists, unless it is the run being resumed."""
-    if out is not None and out.exists() and not (resume and out.samefile(resume)):
-        raise FileExistsError(
-            f"{out} exists already. Choose another --out, or continue it with --resume."
-        )
-    names = (f"{architecture}{f'-{n}' * (n > 1)}.safetensors" for n in itertools.count(1))
-    path = out or resume or next(Path(name) for name in names if not Path(name).exists())
-    try:  # Better to find out now than after the training.
-        tempfile.TemporaryFile(dir=next(p for p in path.absolute().parents if p.exists())).close()
-    except OSError as error:
-        raise OSError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
-    return path
-
-
 def _introduce(run: "Run", console: "Console") -> None:
     if run.naive:
         how = "the naive PyTorch path"
@@ -185,19 +169,18 @@ def _introduce(run: "Run", console: "Console") -> None:
     console.print(f"Running on {where}{processes}: {how}")
 
 
-def _loop(run: "Run", path: Path, console: "Console") -> bool:
+def _loop(run: "Run", destination: "Destination", console: "Console") -> bool:
     """Train to the end, or to an interrupt, and save. Returns whether it was the end."""
     import torch
     from rich import progress
 
-    from fusedformer.transformer.training.checkpoint import save_checkpoint
     from fusedformer.transformer.training.processes import deferred_interrupts
 
     def save() -> None:
         if not all(parameter.isfinite().all() for parameter in run.model.parameters()):
             raise _diverged(run)
         if run.rank == 0:
-            save_checkpoint(path, run.checkpoint())
+            destination.save(run.checkpoint())
 
     def now() -> float:
         if run.device.type == "cuda":

@@ -90,7 +90,7 @@ class Packed(NamedTuple):
 
 def split_heads(module: MultiHeadedAttention, x: Tensor) -> Tensor:
     """`[..., d_model]` to `[..., h, d_k]`."""
-    return x.unflatten(-1, (module.h, module.d_k))
+    return torch.unflatten(x, -1, (module.h, module.d_k))
 
 
 def _tables(module: nn.Module, length: int, device: torch.device) -> RopeTables | None:

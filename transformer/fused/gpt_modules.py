@@ -52,12 +52,12 @@ class SwappedHeads(FusedForm):
         # The kernel never reads `tril`, and a model swapped on `meta` gets its values only now.
         for key, value in state_dict.items():
             is_table = key.startswith(prefix) and key.endswith(".tril")
-            if is_table and type(value) is Tensor and not value.is_meta:
-                if not is_causal_table(value):
-                    raise ValueError(
-                        f"Expected {key} to be a lower triangle, as the swapped attention is "
-                        "causal, but it is not. Call unswap(model) before loading this state."
-                    )
+            readable = type(value) is Tensor and not value.is_meta
+            if is_table and readable and not is_causal_table(value):
+                raise ValueError(
+                    f"Expected {key} to be a lower triangle, as the swapped attention is causal, "
+                    "but it is not. Call unswap(model) before loading this state."
+                )
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 

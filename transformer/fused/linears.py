@@ -50,7 +50,8 @@ class PreparedLinears(Linears):
         self._ready: dict[tuple[Group, str], Tensor] = {}
         for group in groups:
             for name in ("weight", "bias"):
-                parts = [p for layer in group if (p := layer._parameters[name]) is not None]
+                found = (layer._parameters[name] for layer in group)
+                parts: list[Tensor] = [part for part in found if part is not None]
                 if len(parts) == 1 and dtype in (None, parts[0].dtype):
                     self._ready[group, name] = parts[0]
                 elif parts:

@@ -31,10 +31,10 @@ class KVCache:
             (layers, batch, capacity, 2, heads, head_dim), dtype=dtype, device=device
         )
         self._tables = None if rotary is None else rotary.tables(capacity, device)
-        self._counts = torch.arange(capacity + 1, device=device)
+        self._counts = torch.arange(capacity + 1, device=device)[:, None].repeat(1, batch)
 
     def span(self, position: int) -> Tensor:
-        """`[position, position + 1]` on the device: where a token goes, and the length with it."""
+        """`[2, B]` on the device: the position of a new token, and the length with it."""
         return self._counts[position : position + 2]
 
     def fill(self, layer: int, qkv: Tensor) -> None:
@@ -48,7 +48,7 @@ class KVCache:
 
     def attend(self, layer: int, qkv: Tensor, span: Tensor, scale: float | None = None) -> Tensor:
         """Store one token's joined projections `[B, 1, 3 * C]`, and return its `[B, 1, C]`."""
-        position, length = span[:1], span[1:]
+        position, lengths = span[0, :1], span[1]
         parts = self._split(qkv)
         q, new = parts[:, :, 0].transpose(1, 2), parts[:, :, 1:]
         if self._tables is not None:
@@ -58,8 +58,8 @@ class KVCache:
             new = torch.stack((k.transpose(1, 2), parts[:, :, 2]), dim=2)
         entries = self._entries[layer].index_copy_(1, position, new)
         keys, values = entries.permute(2, 0, 3, 1, 4)
-        out = attention(q, keys, values, kv_lengths=length.expand(len(q)), scale=scale)
+        out = attention(q, keys, values, kv_lengths=lengths, scale=scale)
         return out.transpose(1, 2).flatten(2)
 
     def _split(self, qkv: Tensor) -> Tensor:
-        return qkv.unflatten(-1, (3, *self._entries.shape[-2:]))
+        return torch.unflatten(qkv, -1, (3, *self._entries.shape[-2:]))

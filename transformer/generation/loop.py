@@ -77,8 +77,8 @@ def extend(
     for made in range(1, max_new_tokens + 1):
         end = given + made
         tokens[:, end - 1 : end] = following(tokens[:, : end - 1])
-        due = eos is not None and made % _STEPS_BETWEEN_CHECKS == 0
-        if due and (tokens[:, given:end] == eos).any(dim=1).all():
+        due = made % _STEPS_BETWEEN_CHECKS == 0
+        if due and eos is not None and (tokens[:, given:end] == eos).any(dim=1).all():
             tokens = tokens[:, :end]
             break
     if eos is None:

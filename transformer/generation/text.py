@@ -101,7 +101,7 @@ class _Steps:
             qkv = self._linears.joined(x, gpt.projections(module))
             return self.cache.attend(layer, qkv, span, gpt.heads_of(module)[0].scale)
 
-        return self._next(token, attend, span[:1])
+        return self._next(token, attend, span[0, :1])
 
     def _window(self, tokens: Tensor) -> Tensor:
         return self._next(tokens, gpt.self_attention(self._linears))

@@ -112,6 +112,6 @@ class _Steps:
             return self.cache.attend(layer, linears.joined(x, wiring.projections(module)[:3]), span)
 
         cross = wiring.cross_attention(self._memory.unbind(), self._over_source, linears)
-        x = wiring.embed(model.target_embed, token, span[:1])
+        x = wiring.embed(model.target_embed, token, span[0, :1])
         states = wiring.decode(model, x, own, cross, linears)
         return self._choose(linears.joined(states[:, -1], (model.generator.proj,)))

@@ -143,8 +143,8 @@ class EncoderLayer(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         x = self.sublayer[0](x, lambda h: self.self_attn(h, h, h, mask))
-        x = self.sublayer[1](x, self.feed_forward)
-        return x
+        out: Tensor = self.sublayer[1](x, self.feed_forward)
+        return out
 
 
 class DecoderLayer(nn.Module):
@@ -170,8 +170,8 @@ class DecoderLayer(nn.Module):
     ) -> Tensor:
         x = self.sublayer[0](x, lambda h: self.self_attn(h, h, h, target_mask))
         x = self.sublayer[1](x, lambda h: self.src_attn(h, memory, memory, source_mask))
-        x = self.sublayer[2](x, self.feed_forward)
-        return x
+        out: Tensor = self.sublayer[2](x, self.feed_forward)
+        return out
 
 
 class Encoder(nn.Module):
@@ -185,8 +185,8 @@ class Encoder(nn.Module):
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         for layer in self.layers:
             x = layer(x, mask)
-        x = self.norm(x)
-        return x
+        out: Tensor = self.norm(x)
+        return out
 
 
 class Decoder(nn.Module):
@@ -202,8 +202,8 @@ class Decoder(nn.Module):
     ) -> Tensor:
         for layer in self.layers:
             x = layer(x, memory, source_mask, target_mask)
-        x = self.norm(x)
-        return x
+        out: Tensor = self.norm(x)
+        return out
 
 
 class Embeddings(nn.Module):

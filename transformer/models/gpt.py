@@ -131,8 +131,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.sa(self.ln1(x))
-        x = x + self.ffwd(self.ln2(x))
-        return x
+        out: Tensor = x + self.ffwd(self.ln2(x))
+        return out
 
 
 class GPT(nn.Module):

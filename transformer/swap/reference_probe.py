@@ -8,7 +8,7 @@ which keeps the probe of a block as cheap as its wiring.
 import inspect
 import math
 import random
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -94,7 +94,7 @@ def change_into(
     *,
     covers: Iterable[nn.Module] = (),
     edit: Callable[[], None] | None = None,
-    **settings: Hashable,
+    **settings: Any,
 ) -> Change:
     """Put `form` on `module`, whose `forward` was probed with so many `arguments`."""
     cls = original_class(module)

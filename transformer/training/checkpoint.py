@@ -5,7 +5,9 @@ The model's tensors have their state-dict keys, and the rest starts with `traini
 
 import dataclasses
 import hashlib
+import itertools
 import json
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -61,6 +63,33 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     )
     metadata = {_VERSION_KEY: FORMAT_VERSION, "run": run, "sha256": _checksum(run, tensors)}
     write_atomically(path, safetensors.torch.save(tensors, metadata))
+
+
+class Destination:
+    """Where a run saves: never over a file, other than its own or the one that it resumed."""
+
+    def __init__(self, out: Path | None, resumed: Path | None, *, default: Path) -> None:
+        self.path = out or resumed or default
+        self._is_ours = resumed is not None and self.path.exists() and self.path.samefile(resumed)
+        if out is not None and out.exists() and not self._is_ours:
+            raise FileExistsError(
+                f"{out} exists already. Choose another --out, or continue it with --resume."
+            )
+        try:  # Better to find out now than after the training.
+            folder = next(parent for parent in self.path.absolute().parents if parent.exists())
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise OSError(
+                f"Cannot write {self.path}: {error.strerror}. Choose another --out."
+            ) from None
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Write `path`. If the first save finds it taken, as by a run in parallel, number it."""
+        if not self._is_ours:
+            numbered = (self.path.with_stem(f"{self.path.stem}-{n}") for n in itertools.count(2))
+            self.path = next(p for p in itertools.chain([self.path], numbered) if not p.exists())
+        save_checkpoint(self.path, checkpoint)
+        self._is_ours = True
 
 
 def load_checkpoint(path: Path) -> Checkpoint:

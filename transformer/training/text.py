@@ -15,7 +15,7 @@ UNKNOWN = "<unk>"
 _SPECIAL = ("<pad>", "<s>", "</s>")
 MOST_WORDS = 37_000
 LONGEST_SENTENCE = 1024
-LARGEST_FILE = 1 << 30
+LARGEST_FILE = 1 << 28
 
 # A word or a mark, with the space before it, so that joining them restores the sentence. Chinese
 # and Japanese have no spaces, and go by characters.

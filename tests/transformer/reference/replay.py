@@ -59,7 +59,7 @@ class CpuRecorder:
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def graph_device(request, monkeypatch):
-    """A device with graphs: the CPU's PyTorch path under the stand-in, and a GPU if there is one."""
+    """A device with graphs: the CPU's PyTorch path under the stand-in, and any GPU."""
     if request.param == "cpu":
         monkeypatch.setattr(graphs, "recorder_for", lambda device: CpuRecorder())
     return torch.device(request.param)
