@@ -144,6 +144,7 @@ def _nearby_tiles(architecture: int, shape: RowShape, default: Tiles) -> list[Ti
 def row_programs(device: torch.device, count: int, tiles: Tiles, column_blocks: int) -> int:
     """How many programs share the `count` rows of each block of columns."""
     steps = ceil_div(count, tiles.rows)
+    # The interpreter splits the work as soon as it can, so that small checks cover the split.
     if steps <= (_TILES_FOR_ONE_PROGRAM if device.type != "cpu" else 1):
         return 1
     resident = multiprocessors(device) * max(_RESIDENT_WARPS // tiles.warps, 1)

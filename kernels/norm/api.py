@@ -147,7 +147,9 @@ def _norm(
         else tuple(normalized_shape)
     )
     rank = len(shape)
-    if rank == 0 or x.shape[-rank:] != shape:
+    # A nested tensor has sizes but no shape.
+    trailing = tuple(map(x.size, range(-rank, 0))) if x.is_nested else x.shape[-rank:]
+    if rank == 0 or trailing != shape:
         raise ValueError(
             f"normalized_shape must be the last dimensions of the input, {list(x.shape)}, "
             f"got {list(shape)}."

@@ -72,7 +72,8 @@ def inverse_spread(variance: tl.tensor, eps: float, KIND: tl.constexpr) -> tl.te
 def inverse_root(variance: tl.tensor, scale: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """One over the square root inside `scale`. As in PyTorch, `std` has no slope where it is 0."""
     if KIND == "unbiased_std":
-        scale = tl.where(variance == 0.0, 0.0, tl.rsqrt(variance))
+        # `rsqrt` takes subnormal numbers for zero.
+        scale = tl.where(variance < 1.1754944e-38, 0.0, tl.rsqrt(variance))
     return scale
 
 

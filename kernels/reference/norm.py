@@ -33,9 +33,9 @@ def norm(
     bias = None if bias is None else bias.to(dtype)
 
     if kind == "layer":
-        return functional.layer_norm(x, x.shape[-1:], weight, bias, eps).to(out_dtype)
+        return functional.layer_norm(x, [x.size(-1)], weight, bias, eps).to(out_dtype)
     if kind == "rms":
-        out = functional.rms_norm(x, x.shape[-1:], weight, eps)
+        out = functional.rms_norm(x, [x.size(-1)], weight, eps)
     else:
         centered = x - x.mean(-1, keepdim=True)
         scaled = centered if weight is None else weight * centered

@@ -88,7 +88,8 @@ class RotaryEmbedding(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the tables out of copies and pickles, which may be loaded on another device."""
-        return {**super().__getstate__(), "_cache": {}}
+        state: dict[str, Any] = nn.Module.__getstate__(self)
+        return {**state, "_cache": {}}
 
     def _build(self, length: int, device: torch.device) -> RopeTables:
         positions = torch.arange(length, device=device)

@@ -1,0 +1,271 @@
+"""The output projection fused with cross-entropy and with the smoothed KL divergence."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fusedformer as ff
+from fusedformer.kernels.accuracy import compare, require
+from fusedformer.kernels.offline.compiler import dry_run
+from fusedformer.kernels.tiles import Tiles, forced
+from tests.kernels.rows.support import DTYPES, check_loss, dtypes, layouts, leaf, loss_pair
+
+both = pytest.mark.parametrize("divergence", [False, True], ids=["cross-entropy", "kl"])
+REDUCTIONS = ["mean", "sum", "none"]
+
+
+def operands(device, rows=(2, 5), features=8, classes=37, dtype=torch.float32):
+    target = torch.randint(classes, rows, device=device)
+    target.view(-1)[1::4] = 0
+    return {
+        "hidden": leaf(device, *rows, features, dtype=dtype),
+        "weight": leaf(device, classes, features, dtype=dtype, scale=0.5),
+        "bias": leaf(device, classes, dtype=dtype),
+        "target": target,
+    }
+
+
+def gradients(loss, inputs):
+    return torch.autograd.grad(loss, [x for x in inputs.values() if x.requires_grad])
+
+
+@both
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_matches_the_oracle_on_real_tiles(device, poison, divergence, dtype, reduction):
+    inputs = operands(device, (3, 6), classes=65, dtype=dtype)
+    check_loss(inputs, divergence, smoothing=0.1, reduction=reduction, chunk_rows=10)
+
+
+@both
+@pytest.mark.parametrize("classes", [8192, 20001])
+def test_large_vocabularies(device, poison, divergence, classes):
+    check_loss(operands(device, (3,), classes=classes), divergence, smoothing=0.1)
+
+
+@st.composite
+def cases(draw):
+    classes, divergence = draw(st.integers(3, 50)), draw(st.booleans())
+    options = {
+        "divergence": divergence,
+        "ignored": draw(st.sampled_from([0, classes - 1] + [-100, 2**40] * (not divergence))),
+        "smoothing": draw(st.sampled_from([0.0, 0.1, 1.0])),
+        "reduction": draw(st.sampled_from(REDUCTIONS)),
+        "chunk_rows": draw(st.sampled_from([None, 4, 7])),
+    }
+    rows, features = draw(st.lists(st.integers(1, 4), max_size=2)), draw(st.integers(1, 12))
+    shapes = {"hidden": (*rows, features), "weight": (classes, features), "bias": (classes,)}
+    names = ["hidden", "weight"] + ["bias"] * draw(st.booleans())
+    looks = {name: (shapes[name], draw(layouts), draw(st.integers(0, 3)) > 0) for name in names}
+    return looks, draw(dtypes), options
+
+
+def check_case(device, case):
+    looks, dtype, options = case
+    torch.manual_seed(1)
+    inputs = {
+        name: leaf(device, *shape, dtype=dtype, layout=layout, scale=0.7).requires_grad_(learned)
+        for name, (shape, layout, learned) in looks.items()
+    }
+    rows, classes = inputs["hidden"].shape[:-1], inputs["weight"].shape[0]
+    pairs = torch.randint(classes, (rows.numel(), 2), device=device)
+    pairs[0], pairs[1::3] = 1, options["ignored"]
+    inputs["target"] = pairs[:, 0].view(rows)
+    with forced({"softmax_loss": Tiles(8, 16, 1, 1)}):
+        check_loss(inputs, **options)
+
+
+@settings(max_examples=25)
+@given(cases())
+def test_random_shapes_strides_and_options(device, poison, case):
+    check_case(device, case)
+
+
+@pytest.mark.slow
+@settings(max_examples=150)
+@given(cases())
+def test_many_random_shapes_strides_and_options(device, poison, case):
+    check_case(device, case)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_every_subset_of_gradients(device, poison, reduction):
+    inputs = operands(device, (4,), classes=9)
+    for learned in itertools.product((False, True), repeat=3):
+        for name, flag in zip(("hidden", "weight", "bias"), learned, strict=True):
+            inputs[name].requires_grad_(flag)
+        check_loss(inputs, reduction=reduction)
+
+
+def test_the_smoothed_target_by_hand(device):
+    """Five equal logits; the target is 0.6 on the label and 0.4 / 3 on three other classes."""
+    expected = 0.6 * math.log(0.6 * 5) + 0.4 * math.log(0.4 / 3 * 5)
+    for where in {device, torch.device("cpu")}:
+        hidden, weight = torch.zeros(3, 2, device=where), torch.zeros(5, 2, device=where)
+        bias = torch.zeros(5, device=where, requires_grad=True)
+        target = torch.tensor([2, 0, 0], device=where, dtype=torch.int32)
+        for loss in loss_pair(True, 0, 0.4, "mean"):
+            value = loss(hidden, weight, target, bias)
+            assert value.item() == pytest.approx(expected)
+            wanted = [0.2, 0.2 - 0.4 / 3, -0.4, 0.2 - 0.4 / 3, 0.2 - 0.4 / 3]
+            assert torch.autograd.grad(value, bias)[0].tolist() == pytest.approx(wanted, abs=1e-6)
+
+
+@both
+def test_large_logits(device, divergence):
+    inputs = operands(device)
+    inputs["bias"] = leaf(device, 37, shift=3000.0, scale=50.0)
+    check_loss(inputs, divergence, smoothing=0.1)
+
+
+@pytest.mark.parametrize(("divergence", "smoothing", "banned"), [(False, 0.0, 20), (True, 0.1, 1)])
+def test_classes_banned_by_a_bias_of_minus_infinity(device, divergence, smoothing, banned):
+    inputs = operands(device)
+    inputs["bias"].detach()[:banned] = -torch.inf
+    inputs["target"].clamp_(min=20)[0, 0] = 0
+    with forced({"softmax_loss": Tiles(16, 16, 1, 1)}):
+        check_loss(inputs, divergence, smoothing=smoothing)
+
+
+@both
+def test_no_row_counts(device, divergence):
+    inputs = operands(device)
+    inputs["target"].zero_()
+    for reduction, expected in (("sum", 0.0), ("mean", torch.nan)):
+        loss = loss_pair(divergence, 0, 0.1, reduction)[0](**inputs)
+        assert loss.item() == pytest.approx(expected, nan_ok=True)
+        assert not any(g.any() for g in gradients(loss, inputs))
+
+
+@pytest.mark.parametrize("label", [37, -1, 2**32 + 1])
+def test_a_label_outside_the_vocabulary_gives_nan(device, label):
+    inputs = operands(device, (3,))
+    inputs["target"][1] = label
+    assert ff.linear_cross_entropy(**inputs, reduction="none").isnan().tolist() == [0, 1, 0]
+    loss = ff.linear_cross_entropy(**inputs)
+    assert loss.isnan()
+    assert gradients(loss, inputs)[1].isnan().all()
+
+
+@both
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast(device, launches, divergence, dtype):
+    def lowered(loss):
+        def call(**inputs):
+            with torch.autocast(
+                device.type, dtype, enabled=inputs["weight"].dtype != torch.float64
+            ):
+                return loss(**inputs)
+
+        return call
+
+    inputs = operands(device, (40,))
+    fused, naive = map(lowered, loss_pair(divergence, 0, 0.1, "none", chunk_rows=16))
+    require(compare(fused, naive, inputs))
+    assert launches[0].args[0].dtype == dtype
+    loss = lowered(loss_pair(divergence, 0, 0.1, "mean")[0])(**inputs)
+    assert {x.dtype for x in (loss, *gradients(loss, inputs))} == {torch.float32}
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_fp16_keeps_rare_classes_under_a_loss_scale(device, reduction):
+    """Probabilities near 1e-8 are zero in fp16, and a scaled gradient of 1e6 is infinite."""
+    inputs = operands(device, (4,), classes=16)
+    inputs["bias"].detach()[8:] -= 16.0
+    inputs["target"] %= 8
+    exact = {n: x.double() if x.is_floating_point() else x for n, x in inputs.items()}
+    fused, naive = loss_pair(False, -100, 0.0, reduction)
+    with torch.autocast(device.type, torch.float16):
+        loss = fused(**inputs)
+    found, expected = (gradients(1e6 * y.sum(), inputs)[2] for y in (loss, naive(**exact)))
+    torch.testing.assert_close(found, expected, rtol=0.05, atol=1e-4)
+
+
+def test_backward_twice_with_other_upstream_gradients(device):
+    inputs = operands(device)
+    loss = ff.linear_cross_entropy(**inputs)
+    leaves = [inputs["hidden"], inputs["weight"], inputs["bias"]]
+    once, again, zero = (
+        torch.autograd.grad(loss * factor, leaves, retain_graph=True) for factor in (1, -3, 0)
+    )
+    torch.testing.assert_close(again, [-3 * g for g in once])
+    assert not any(g.any() for g in zero)
+
+
+class Watch(TorchDispatchMode):
+    """Counts matrix products, and finds the largest tensor."""
+
+    products = largest = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        out = function(*args, **kwargs or {})
+        self.products += function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm)
+        if isinstance(out, torch.Tensor):
+            self.largest = max(self.largest, out.untyped_storage().nbytes())
+        return out
+
+
+@both
+def test_the_logits_are_never_all_held_and_nothing_syncs(divergence):
+    """A batch of Transformer-base has 1.85 GB of bf16 logits. Reading a meta tensor would raise."""
+    shapes = {"hidden": (25000, 512), "weight": (37000, 512), "bias": (37000,)}
+    inputs = {
+        name: torch.empty(shape, device="meta", dtype=torch.bfloat16, requires_grad=True)
+        for name, shape in shapes.items()
+    }
+    inputs["target"] = torch.empty(25000, device="meta", dtype=torch.int64)
+    loss = loss_pair(divergence, 0, 0.1, "mean")[0]
+    with dry_run() as launches, Watch() as training:
+        loss(**inputs).backward()
+    chunks = sum(launch.name == "softmax_loss" for launch in launches)
+    assert (chunks, training.products) == (7, 21)
+    assert training.largest <= 256 * 2**20
+    with dry_run(), torch.no_grad(), Watch() as evaluation:
+        loss(**inputs)
+    assert evaluation.products == chunks
+
+
+@pytest.mark.gpu
+def test_chunks_accumulate_in_fp32_on_cublas(device):
+    check_loss(operands(device, (3000,), 64, 50257, torch.bfloat16), chunk_rows=128)
+
+
+def test_the_cpu_path_is_pytorch(launches):
+    inputs = operands(torch.device("cpu"), (6,))
+    logits = F.linear(inputs["hidden"], inputs["weight"], inputs["bias"])
+    options = {"ignore_index": 0, "label_smoothing": 0.2}
+    expected = F.cross_entropy(logits, inputs["target"], **options)
+    assert torch.equal(ff.linear_cross_entropy(**inputs, **options), expected)
+    assert not launches
+
+
+H, W, T = torch.zeros(3, 4), torch.zeros(5, 4), torch.arange(3)
+entropy, kl = ff.linear_cross_entropy, ff.linear_smoothed_kl
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: entropy(H, W.t(), T), ValueError, r"as in nn.Linear, got \[3, 4\] and \[4, 5\]"),
+        (lambda: entropy(H, W, T[:2]), ValueError, r"one class per row.*\[3\], got \[2\]"),
+        (lambda: entropy(H, W, T.float()), TypeError, r"target.long\(\)"),
+        (lambda: entropy(H, W, T + 3), ValueError, "classes 0 to 4.*got 5"),
+        (lambda: entropy(H, W, T.to("meta")), ValueError, r"target.to\('cpu'\)"),
+        (lambda: entropy(H, W, T, H[0]), ValueError, r"bias must have shape \[5\]"),
+        (lambda: entropy(H, W.half(), T), TypeError, "torch.autocast"),
+        (lambda: entropy(H, W, T, reduction="avg"), ValueError, "'none', got 'avg'"),
+        (lambda: entropy(H, W, T, label_smoothing=2), ValueError, "between 0 and 1, got 2"),
+        (lambda: entropy(H, W, T, chunk_rows=0), ValueError, "chunk_rows must be positive"),
+        (lambda: kl(H, W, T, padding_idx=-100, smoothing=0.1), ValueError, "0 to 4, got -100"),
+        (lambda: kl(H, W[:2], T % 2, padding_idx=0, smoothing=0.1), ValueError, "smoothing=0"),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
