@@ -64,22 +64,21 @@ def attention_backward_queries(
     lanes, key_lanes = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
     queries = (walk.own + lanes)[:, None]
 
-    q_tile = load_queries(q, sequence, head, walk.own, lanes, DIM)
-    if rotated_q.tensor is not None:
-        store_queries(rotated_q, sequence, head, walk.own, lanes, q_tile, DIM)
     d_out_tile = load_queries(d_out, sequence, head, walk.own, lanes, VALUE_DIM)
     out_tile = load_queries(out, sequence, head, walk.own, lanes, VALUE_DIM)
     sums = tl.sum(out_tile.to(tl.float32) * d_out_tile.to(tl.float32), 1)
     delta = complete_delta(sums, buffers, sequence, head, walk.own + lanes)[:, None]
+    q_tile = load_queries(q, sequence, head, walk.own, lanes, DIM)
+    if rotated_q.tensor is not None:
+        store_queries(rotated_q, sequence, head, walk.own, lanes, q_tile, DIM)
 
     span = key_span(rules, sequence, walk.own, ROWS, COLUMNS)
     total = tl.zeros([ROWS, padded(DIM)], tl.float32)
     for MASKED in tl.static_range(1 if RUNS == "single" else 0, 2):
-        cursor = span.first
-        while cursor < span.end:
-            start, stop, cursor = next_run(
-                rules, sequence, span, walk, cursor, ROWS, COLUMNS, True, MASKED, RUNS
-            )
+        start, stop = next_run(
+            rules, sequence, span, walk, span.first, ROWS, COLUMNS, True, MASKED, RUNS
+        )
+        while start < stop:
             for index in range(start, stop):
                 first = index * COLUMNS
                 keys = (first + key_lanes)[None, :]
@@ -97,6 +96,9 @@ def attention_backward_queries(
                     )
                 d_dots = dots_gradient(d_scores, dots, tile.scores, rules, MASKED)
                 total = weighted_sums(d_dots, k_tile, total, PRECISION)
+            start, stop = next_run(
+                rules, sequence, span, walk, stop, ROWS, COLUMNS, True, MASKED, RUNS
+            )
     store_queries(dq, sequence, head, walk.own, lanes, total * rules.scale + sequence.fault, DIM)
 
 
@@ -150,11 +152,10 @@ def attention_backward_keys(
         head = kv_head * batch.group + member
         walk = Walk(head, own)
         for MASKED in tl.static_range(1 if RUNS == "single" else 0, 2):
-            cursor = tl.cast(span.first, tl.int32)
-            while cursor < span.end:
-                start, stop, cursor = next_run(
-                    rules, sequence, span, walk, cursor, ROWS, COLUMNS, False, MASKED, RUNS
-                )
+            start, stop = next_run(
+                rules, sequence, span, walk, span.first, ROWS, COLUMNS, False, MASKED, RUNS
+            )
+            while start < stop:
                 for index in range(start, stop):
                     first = index * ROWS
                     queries = (first + lanes)[None, :]
@@ -167,7 +168,8 @@ def attention_backward_keys(
                     tile = recompute(
                         dots, d_weights, buffers, rules, sequence, head, queries, keys, MASKED
                     )
-                    v_total = weighted_sums(tile.weights, d_out_tile, v_total, PRECISION)
+                    if dv.tensor is not None:
+                        v_total = weighted_sums(tile.weights, d_out_tile, v_total, PRECISION)
                     if dq.tensor is None:
                         delta = load_delta(dots, buffers, sequence, head, queries, MASKED)
                     else:
@@ -182,11 +184,15 @@ def attention_backward_keys(
                         )
                     d_dots = dots_gradient(d_scores, dots, tile.scores, rules, MASKED)
                     d_dots = d_dots.to(q_tile.dtype)
-                    k_total = weighted_sums(d_dots, q_tile, k_total, PRECISION)
+                    if dk.tensor is not None:
+                        k_total = weighted_sums(d_dots, q_tile, k_total, PRECISION)
                     if dq.tensor is not None:
                         q_total = weighted_sums(tl.trans(d_dots), k_tile, None, PRECISION)
                         q_total = q_total * rules.scale + sequence.fault
                         store_queries(dq, sequence, head, first, lanes, q_total, DIM)
+                start, stop = next_run(
+                    rules, sequence, span, walk, stop, ROWS, COLUMNS, False, MASKED, RUNS
+                )
     if dk.tensor is not None:
         store_keys(dk, sequence, kv_head, own, key_lanes, k_total * rules.scale, DIM)
     if dv.tensor is not None:

@@ -90,11 +90,10 @@ def attention_forward(
     state = Softmax(tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32))
     total = tl.zeros([ROWS, padded(VALUE_DIM)], tl.float32)
     for MASKED in tl.static_range(1 if RUNS == "single" else 0, 2):
-        cursor = span.first
-        while cursor < span.end:
-            start, stop, cursor = next_run(
-                rules, sequence, span, walk, cursor, ROWS, COLUMNS, True, MASKED, RUNS
-            )
+        start, stop = next_run(
+            rules, sequence, span, walk, span.first, ROWS, COLUMNS, True, MASKED, RUNS
+        )
+        while start < stop:
             for index in range(start, stop):
                 first = index * COLUMNS
                 keys = (first + key_lanes)[None, :]
@@ -110,6 +109,9 @@ def attention_forward(
                 v_tile = load_keys(v, sequence, kv_head, first, key_lanes, VALUE_DIM, MASKED)
                 total *= rescale[:, None]
                 total = weighted_sums(weights, v_tile, total, PRECISION)
+            start, stop = next_run(
+                rules, sequence, span, walk, stop, ROWS, COLUMNS, True, MASKED, RUNS
+            )
 
     rows = row_index(sequence, head, queries)
     valid = queries < sequence.q_len

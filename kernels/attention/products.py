@@ -38,10 +38,11 @@ def _product(
         a_high, a_middle, a_low = _split(a, False)
         b_high, b_middle, b_low = _split(b, TRANSPOSE_B)
         # Tensor cores truncate as they add, so small terms go first, into a fresh accumulator.
+        # Each part of `a` is used up in turn, which frees its registers.
         result = tl.dot(a_low, b_high)
-        result = tl.dot(a_high, b_low, result)
         result = tl.dot(a_middle, b_middle, result)
         result = tl.dot(a_middle, b_high, result)
+        result = tl.dot(a_high, b_low, result)
         result = tl.dot(a_high, b_middle, result)
         result = tl.dot(a_high, b_high, result)
         if total is not None:

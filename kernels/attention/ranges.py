@@ -153,27 +153,27 @@ def next_run(
     OVER_KEYS: tl.constexpr,
     MASKED: tl.constexpr,
     RUNS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The next run of masked, or unmasked, tiles from `cursor` on: `(start, stop, next cursor)`.
+) -> tuple[tl.tensor, tl.tensor]:
+    """`(start, stop)` of the next run of masked, or unmasked, tiles; empty if there is no more.
 
-    The run may be empty. Callers repeat until the cursor reaches `span.end`. `RUNS` says how runs
-    are found: from the `"band"` alone, from a `"summary"`, or as a `"single"` masked run.
+    `RUNS` says how runs are found: from the `"band"` alone, from a `"summary"`, or as a `"single"`
+    masked run. Callers enter a loop only for a run that is not empty: given a path around the loop,
+    ptxas copies accumulators that are in flight, and then serialises every wgmma.
     """
-    if RUNS == "single":
-        start, stop, resume = span.first, span.end, span.end
-    elif RUNS == "summary":
-        tiles = cursor + tl.arange(0, _LOOKAHEAD)
-        needed, masked = classify(rules, sequence, span, walk, tiles, ROWS, COLUMNS, OVER_KEYS)
-        wanted = needed & (masked == MASKED)
-        horizon = cursor + _LOOKAHEAD
-        start = tl.min(tl.where(wanted, tiles, horizon))
-        stop = tl.min(tl.where(~wanted & (tiles > start), tiles, horizon))
-        resume = tl.min(tl.where(wanted & (tiles > stop), tiles, horizon))
-    elif MASKED:
-        leading = cursor < span.full_first
-        start = tl.where(leading, cursor, span.full_end)
-        stop = tl.where(leading, span.full_first, span.end)
-        resume = tl.where(leading, span.full_end, span.end)
-    else:
-        start, stop, resume = span.full_first, span.full_end, span.end
-    return start, stop, resume
+    start = tl.cast(cursor, tl.int32)
+    stop = span.end
+    if RUNS == "summary":
+        stop = start
+        while (start >= stop) & (stop < span.end):
+            tiles, horizon = stop + tl.arange(0, _LOOKAHEAD), stop + _LOOKAHEAD
+            needed, masked = classify(rules, sequence, span, walk, tiles, ROWS, COLUMNS, OVER_KEYS)
+            wanted = needed & (masked == MASKED)
+            start = tl.min(tl.where(wanted, tiles, horizon))
+            stop = tl.min(tl.where(~wanted & (tiles > start), tiles, horizon))
+    elif RUNS == "band":
+        if MASKED:
+            stop = tl.where(start < span.full_first, span.full_first, span.end)
+            start = tl.where(start < span.full_first, start, tl.maximum(start, span.full_end))
+        else:
+            start, stop = tl.maximum(start, span.full_first), span.full_end
+    return start, stop

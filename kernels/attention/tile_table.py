@@ -41,20 +41,28 @@ def is_wide(variant: Variant) -> bool:
     return variant.dim >= (128 if variant.precision == "fp32" else 256)
 
 
-def _shared_bytes(kernel: str, variant: Variant, tiles: Tiles) -> int:
+def _shared_bytes(kernel: str, architecture: int, variant: Variant, tiles: Tiles) -> int:
     """An upper estimate, which the compile tests hold to account."""
-    size = 2 if variant.precision == "half" else 4
-    row = variant.dim * size
     own, streamed = tiles[:2] if kernel not in ("keys", "short") else tiles[1::-1]
-    held = own * row * (1 if kernel in ("forward", "decode") else 2)
-    stage = 2 * streamed * row + own * streamed * variant.pair_bytes
+    half = variant.precision == "half"
+    # Bytes per row as it is loaded, and as the tensor cores read it: fp32 in three bfloat16 parts.
+    loaded = variant.dim * (2 if half else 4)
+    operand = variant.dim * 6 if variant.precision == "fp32" else loaded
+    held = own * (1 if kernel in ("forward", "decode") else 2)
+    pairs = own * streamed
     if kernel == "bias":
-        held, stage = 0, stage + held
-    scratch = own * streamed * 4
-    if variant.precision != "half":
-        # Operands are split, or transposed, into further buffers on their way to the tensor cores.
-        scratch += held // 2 + 3 * streamed * row + own * streamed * 4
-    return held + tiles.stages * stage + scratch + 1024
+        held, streamed = 0, own + streamed
+    in_flight = tiles.stages - 1
+    step = in_flight * (2 * streamed * loaded + pairs * variant.pair_bytes) + 2 * streamed * operand
+    if variant.precision == "tf32":
+        step += 2 * streamed * operand  # TF32 operands must be copied to be transposed.
+    # Tiles of weights pass through shared memory unless wgmma takes them from registers.
+    wgmma = architecture == 90 and own >= 64 and kernel != "short"
+    weights = 0 if wgmma else pairs * (4 if half else 12)
+    if variant.pair_bytes or kernel == "bias":
+        weights += pairs * 4
+    vectors = 4096 * tiles.stages if variant.extras or kernel in ("keys", "short") else 0
+    return max(held * operand + step + weights + vectors, own * variant.dim * 4)
 
 
 def _shrink(kernel: str, architecture: int, variant: Variant, tiles: Tiles) -> Tiles:
@@ -63,19 +71,22 @@ def _shrink(kernel: str, architecture: int, variant: Variant, tiles: Tiles) -> T
     own, streamed = ("columns", "rows") if kernel in ("keys", "short") else ("rows", "columns")
     steps = [("stages", 2), (streamed, 32), (own, 64), (streamed, 16), ("stages", 1)]
     for field, most in [*steps, (own, 32), (own, 16)]:
-        if _shared_bytes(kernel, variant, tiles) > limit:
+        if _shared_bytes(kernel, architecture, variant, tiles) > limit:
             tiles = Tiles(**tiles._asdict() | {field: min(getattr(tiles, field), most)})
-    return tiles._replace(warps=min(tiles.warps, max(getattr(tiles, own) // 16, variant.dim // 32)))
+    # A warp takes 16 rows. Below wgmma's 64 rows, wide heads are shared out among more warps.
+    rows = getattr(tiles, own)
+    useful = rows // 16 if rows >= 64 else max(rows // 16, variant.dim // 32)
+    return tiles._replace(warps=min(tiles.warps, useful))
 
 
 # Per kernel and precision: (largest head dim, queries per tile, keys per tile, warps, stages).
 _HOPPER = {
     ("forward", "half"): [(64, 128, 64, 8, 3), (128, 128, 64, 8, 3), (256, 128, 32, 8, 2)],
-    ("queries", "half"): [(64, 128, 64, 8, 3), (128, 128, 64, 8, 3), (256, 64, 32, 4, 2)],
-    ("keys", "half"): [(64, 64, 128, 8, 3), (128, 32, 128, 8, 3), (256, 32, 64, 8, 2)],
-    ("forward", "full"): [(64, 128, 64, 8, 2), (128, 128, 32, 8, 2), (256, 32, 16, 8, 2)],
-    ("queries", "full"): [(64, 128, 32, 8, 2), (128, 64, 32, 8, 2), (256, 16, 16, 8, 1)],
-    ("keys", "full"): [(64, 32, 128, 8, 2), (128, 32, 64, 8, 2), (256, 16, 16, 8, 1)],
+    ("queries", "half"): [(64, 128, 64, 8, 3), (128, 128, 64, 8, 3), (256, 64, 16, 4, 2)],
+    ("keys", "half"): [(64, 64, 128, 8, 3), (128, 32, 128, 8, 3), (256, 32, 64, 4, 2)],
+    ("forward", "full"): [(64, 128, 32, 8, 2), (128, 128, 16, 8, 2), (256, 32, 16, 8, 2)],
+    ("queries", "full"): [(64, 128, 32, 8, 2), (128, 128, 16, 8, 1), (256, 16, 16, 8, 1)],
+    ("keys", "full"): [(64, 16, 128, 8, 2), (128, 16, 128, 8, 1), (256, 16, 16, 8, 1)],
 }
 _AMPERE = _HOPPER | {
     ("forward", "half"): [(64, 128, 64, 4, 3), (128, 128, 64, 8, 3), (256, 64, 32, 4, 2)],

@@ -55,6 +55,11 @@ class Binary:
         return self._usage["STACK"]
 
     @property
+    def spills_in_loops(self) -> int:
+        """Spill instructions in the tensor-core loops, where they cost the most."""
+        return sum("LDL" in op or "STL" in op for loop in self.matrix_loops for op in loop)
+
+    @property
     def fits(self) -> bool:
         """Whether the card can launch it: enough shared memory, and no need for an allocator."""
         metadata = self.compiled.metadata
