@@ -104,6 +104,9 @@ def _examine(rule: Rule, module: nn.Module, plan: Plan) -> None:
     except LeftAlone as reason:
         plan.reasons.setdefault(key, str(reason))
         return
+    except Exception as error:  # Rules read and run code that anyone may have written.
+        plan.reasons.setdefault(key, f"it could not be examined: {error!r}")
+        return
     if change is not None:
         plan.changes[key] = change
         for child in change.covers:

@@ -3,20 +3,21 @@
 import functools
 import inspect
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fusedformer.kernels.backend import DTYPES, autocast_dtype, uses_kernels
+from fusedformer.kernels.backend import DTYPES, autocast_dtype, uses_kernels, warn_fallback
 from fusedformer.kernels.norm.api import layer_norm, rms_norm
 from fusedformer.transformer.modules.fallback import kernels_serve
 from fusedformer.transformer.modules.nested import is_packed, nest, tokens_of
 from fusedformer.transformer.modules.norm import LayerNorm, RMSNorm
 from fusedformer.transformer.modules.projection import has_hooks, is_plain_tensor
 from fusedformer.transformer.modules.sharded import on_shards, splits_rows
-from fusedformer.transformer.swap.code import constants_in, methods_of
+from fusedformer.transformer.swap.code import constants_in, methods_of, names_in
 from fusedformer.transformer.swap.mechanism import original_class
 from fusedformer.transformer.swap.plan import Change, LeftAlone, Plan
 from fusedformer.transformer.swap.probe import attributes, compare, fingerprint, probe_copy, randn
@@ -47,6 +48,11 @@ class NormForm(NamedTuple):
     eps: str | float  # An attribute, or a constant of the code.
     weight_offset: float = 0.0
     torch_dtypes: bool = False  # It returns the dtypes that torch.nn's norms do.
+    switches: tuple[tuple[str, object], ...] = ()  # Other attributes it reads, as probed.
+
+    def holds(self, module: nn.Module) -> bool:
+        """Whether `module` is still set as it was for the probe."""
+        return all(getattr(module, name) == value for name, value in self.switches)
 
     def call(self, module: nn.Module) -> NormCall:
         """Read the operands as they are now."""
@@ -89,6 +95,9 @@ class SwappedNorm(nn.Module):
 
     def _fused(self, x: Tensor) -> Tensor | None:
         form = self._norm_form
+        if not form.holds(self):
+            warn_fallback("a norm's settings have changed since the swap; unswap and swap again")
+            return None
         call = form.call(self)
         rank = len(form.shape) if form.shape else 1
         sharded = splits_rows(x, rank) and x.dtype in DTYPES
@@ -132,7 +141,12 @@ def fusable_norm(module: nn.Module) -> NormCall | None:
         form = _stock_form(module)
     else:
         return None
-    if has_hooks(module) or form.weight_offset or len(form.shape or ()) > 1:
+    if (
+        has_hooks(module)
+        or form.weight_offset
+        or len(form.shape or ()) > 1
+        or not form.holds(module)
+    ):
         return None
     call = form.call(module)
     return call if is_plain_tensor(call.weight) and is_plain_tensor(call.bias) else None
@@ -166,7 +180,8 @@ def _resembles_norm(module: nn.Module) -> bool:
     named = "norm" in type(module).__name__.lower() and not isinstance(module, nn.Linear)
     vectors = [parameter.dim() == 1 for parameter in module.parameters()]
     has_eps = any("eps" in name.lower() for name in attributes(module))
-    return named or isinstance(module, nn.LayerNorm) or (has_eps and any(vectors) and all(vectors))
+    built_like_one = has_eps and any(vectors) and all(vectors) and not module._buffers
+    return named or built_like_one or isinstance(module, nn.LayerNorm | nn.RMSNorm)
 
 
 def _identify(module: nn.Module) -> NormForm:
@@ -183,12 +198,22 @@ def _identify(module: nn.Module) -> NormForm:
     if torch.Size(shape or ()).numel() > _LARGEST_PROBE:
         raise LeftAlone(f"it is too large to probe: {shape}")
 
+    read = {name for each in methods_of(original_class(module)).values() for name in names_in(each)}
+    # Every rank would probe with the same numbers, so averaging over ranks would not show.
+    if any(re.search("all_?reduce|all_?gather|reduce_from|distributed", name) for name in read):
+        raise LeftAlone("it communicates with other ranks")
+
     twin = probe_copy(module)
-    matches = [form for form in _candidates(twin, shape) if _passes(twin, form)]
-    if not matches:
+    form = next((form for form in _candidates(twin, shape) if _passes(twin, form)), None)
+    if form is None:
         raise LeftAlone("it matches none of LayerNorm, RMSNorm and the unbiased-std norm")
-    _confirm(twin, matches[0])
-    return matches[0]
+    _confirm(twin, form)
+    switches = tuple(
+        (name, value)
+        for name, value in attributes(module).items()
+        if name in read and name != form.eps and isinstance(value, int | float | str | None)
+    )
+    return form._replace(switches=switches)
 
 
 def _candidates(twin: nn.Module, shape: tuple[int, ...] | None) -> Iterator[NormForm]:

@@ -29,7 +29,7 @@ _BOOKKEEPING = {*vars(nn.Module()), "forward", "_old_forward", "_hf_hook", "_com
 @contextlib.contextmanager
 def sandbox() -> Iterator[None]:
     """Seeded, silent, on the CPU's PyTorch path, whatever the caller has switched on."""
-    python_state = random.getstate()
+    python_state, dtype = random.getstate(), torch.get_default_dtype()
     with (
         torch.random.fork_rng(devices=[]),
         torch.device("cpu"),
@@ -37,18 +37,22 @@ def sandbox() -> Iterator[None]:
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
         interpret(False),
+        # Lowering the matmul precision for the GPU also lets oneDNN round to bfloat16.
+        torch.backends.mkldnn.flags(False, None, None, None),
         warnings.catch_warnings(action="ignore"),
     ):
         torch.default_generator.manual_seed(0)  # `torch.manual_seed` would reseed the GPUs too.
+        torch.set_default_dtype(torch.float32)
         try:
             yield
         finally:
+            torch.set_default_dtype(dtype)
             random.setstate(python_state)
 
 
 def randn(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Probe data, whatever the default dtype is."""
-    return torch.randn(shape, dtype=torch.float32).to(dtype)
+    """Probe data, with the same values in every dtype."""
+    return torch.randn(shape).to(dtype)
 
 
 def attributes(module: nn.Module) -> dict[str, Any]:

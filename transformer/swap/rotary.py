@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedformer.kernels.backend import autocast_dtype, warn_fallback
-from fusedformer.kernels.rope.api import rope_qk
+from fusedformer.kernels.rope.api import rope, rope_qk
 from fusedformer.transformer.modules.fallback import kernels_serve
 from fusedformer.transformer.swap.mechanism import original_class
 from fusedformer.transformer.swap.plan import Change, LeftAlone, Plan
@@ -31,6 +31,8 @@ class RopeForm(NamedTuple):
     # How a table holds the angles a, b: "once" is `a b`, "tiled" `a b a b`, "repeated" `a a b b`.
     layout: str
     interleaved: bool
+    tensors: int  # It rotates q and k in one call, or one tensor.
+    head_axes: tuple[int, ...] = ()  # The values of `unsqueeze_dim=` that it was probed with.
     partial: bool = False  # It takes tables that cover only the first part of the head.
     promotes: bool = False  # Wider tables make the result wider than q.
 
@@ -46,29 +48,42 @@ class RopeForm(NamedTuple):
             return torch.cat([angles, angles], dim=-1)
         return angles.repeat_interleave(2, dim=-1) if self.layout == "repeated" else angles
 
-    def fits(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
-        """Whether the probe covered a call like this."""
-        if (q.dim(), k.dim(), cos.dim()) != (4, 4, 3) or cos.shape != sin.shape:
+    def fits(self, x: Tensor, cos: Tensor, sin: Tensor) -> bool:
+        """Whether the probe covered tables like these for `x`, which is `[B, H, L, D]`."""
+        if cos.dim() != 3 or cos.shape != sin.shape or cos.dtype != sin.dtype:
             return False
-        batch, _, length, features = q.shape
+        batch, _, length, features = x.shape
         rotated = cos.shape[2] * (2 if self.layout == "once" else 1)
         return (
-            (k.shape[0], k.shape[2], k.shape[3]) == (batch, length, features)
-            and (cos.shape[0] == 1 or cos.shape[0] == batch)
+            (cos.shape[0] == 1 or cos.shape[0] == batch)
             and cos.shape[1] == length
             and (rotated == features or (self.partial and 0 < rotated < features))
             and rotated % 2 == 0
-            and q.dtype == k.dtype
-            and cos.dtype == sin.dtype
             and not (cos.requires_grad or sin.requires_grad)
         )
 
-    def rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        """The fused op. Under autocast q stays narrow: attention would cast it back anyway."""
-        if self.promotes and cos.dtype != q.dtype and autocast_dtype(q) is None:
-            dtype = torch.promote_types(q.dtype, cos.dtype)
-            q, k = q.to(dtype), k.to(dtype)
-        return rope_qk(q, k, self.angles(cos), self.angles(sin), interleaved=self.interleaved)
+    def rotate(self, *args: Any, **kwargs: Any) -> Any:
+        """The fused op, or None for a call that the probe did not cover."""
+        axis = kwargs.pop("unsqueeze_dim", None)
+        if kwargs or len(args) != self.tensors + 2 or axis not in (None, *self.head_axes):
+            return None
+        *xs, cos, sin = args
+        first = xs[0]
+        if any(x.dim() != 4 or x.dtype != first.dtype or x.shape[3] != first.shape[3] for x in xs):
+            return None
+        if axis == 2:
+            xs = [x.transpose(1, 2) for x in xs]
+        if xs[-1].shape[0] != first.shape[0] or not all(self.fits(x, cos, sin) for x in xs):
+            return None
+        # Under autocast they stay narrow, since attention would cast them back.
+        if self.promotes and cos.dtype != first.dtype and autocast_dtype(first) is None:
+            xs = [x.to(torch.promote_types(x.dtype, cos.dtype)) for x in xs]
+        cos, sin = self.angles(cos), self.angles(sin)
+        if self.tensors == 1:
+            out = rope(xs[0], cos, sin, interleaved=self.interleaved)
+            return out.transpose(1, 2) if axis == 2 else out
+        q, k = rope_qk(xs[0], xs[1], cos, sin, interleaved=self.interleaved)
+        return (q.transpose(1, 2), k.transpose(1, 2)) if axis == 2 else (q, k)
 
 
 class CallsFusedRope(Rebinding):
@@ -85,11 +100,9 @@ class CallsFusedRope(Rebinding):
 def _fused(original: Callable[..., Any], form: RopeForm) -> Callable[..., Any]:
     def rotate(*args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], Tensor) and kernels_serve(*args[:4]):
-            if len(args) == 4 and not kwargs and form.fits(*args):
-                return form.rotate(*args)
-            warn_fallback(
-                "a swapped RoPE expects just q and k [B, H, L, D] and fixed tables [B, L, R]"
-            )
+            if (rotated := form.rotate(*args, **kwargs)) is not None:
+                return rotated
+            warn_fallback("a swapped RoPE got other arguments or shapes than its probe covered")
         return original(*args, **kwargs)
 
     return rotate
@@ -122,29 +135,44 @@ def _forms_of(cls: type[nn.Module]) -> tuple[tuple[str, RopeForm], ...]:
 
 
 def _identify(name: str, function: Callable[..., Any]) -> RopeForm:
-    for layout, interleaved in itertools.product(("tiled", "repeated", "once"), (False, True)):
-        form = RopeForm(layout, interleaved)
-        if _rotates(function, form, 8):
-            form = form._replace(partial=_rotates(function, form, 3))
-            for promotes in (False, True):
-                if _rotates(function, form._replace(promotes=promotes), 8, torch.bfloat16):
-                    return form._replace(promotes=promotes)
-    raise LeftAlone(f"its `{name}` is not a plain rotation of (q, k) by (cos, sin)")
+    for tensors, layout, interleaved in itertools.product(
+        (2, 1), ("tiled", "repeated", "once"), (False, True)
+    ):
+        form = RopeForm(layout, interleaved, tensors, head_axes=(1, 2), partial=True)
+        if not _rotates(function, form):
+            continue
+        form = form._replace(
+            head_axes=tuple(axis for axis in (1, 2) if _rotates(function, form, axis=axis)),
+            partial=_rotates(function, form, pairs=3),
+        )
+        for candidate in (form, form._replace(promotes=True)):
+            if _rotates(function, candidate, dtype=torch.bfloat16):
+                return candidate
+    raise LeftAlone(f"its `{name}` is not a plain rotation by (cos, sin)")
 
 
 def _rotates(
-    function: Callable[..., Any], form: RopeForm, pairs: int, dtype: torch.dtype = torch.float32
+    function: Callable[..., Any],
+    form: RopeForm,
+    pairs: int = 8,
+    axis: int | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> bool:
     """Whether `function` is `form` on heads of 16 features, of which `pairs` pairs rotate."""
+    options = {} if axis is None else {"unsqueeze_dim": axis}
+
+    def with_tables(rotate: Callable[..., Any], tables: list[Tensor], *xs: Tensor) -> Any:
+        return rotate(*xs, *tables, **options)
+
     try:
         for table_batch, length in ((2, 5), (1, 1)):
             # Not a true cosine and sine: YaRN scales both.
-            cos, sin = (form.table(randn(table_batch, length, pairs)) for _ in range(2))
-            q, k = (randn(2, heads, length, 16, dtype=dtype) for heads in (4, 2))
+            tables = [form.table(randn(table_batch, length, pairs)) for _ in range(2)]
+            xs = [randn(2, heads, length, 16, dtype=dtype) for heads in (4, 2)[: form.tensors]]
             compare(
-                lambda q, k, cos=cos, sin=sin: function(q, k, cos, sin),
-                lambda q, k, cos=cos, sin=sin: form.rotate(q, k, cos, sin),
-                {"random tables": (q, k)},
+                functools.partial(with_tables, function, tables),
+                functools.partial(with_tables, form.rotate, tables),
+                {"random tables": [x.transpose(1, 2) if axis == 2 else x for x in xs]},
                 gradients=dtype == torch.float32,
                 tolerance=1e-5 if dtype == torch.float32 else 0.05,
             )

@@ -10,7 +10,7 @@ import fusedformer as ff
 
 def ran(launches):
     """Which of the kernel families were launched."""
-    families = ("attention", "norm", "rope", "relu")
+    families = ("attention", "norm", "rope", "activation")
     return {family for family in families for launch in launches if family in launch.name}
 
 

@@ -28,7 +28,7 @@ from tests.transformer.swap.helpers import (
 )
 from tests.transformer.swap.user_models import Block, Mixed, OptionalBiasNorm
 
-ALL = {"attention", "norm", "relu"}
+ALL = {"attention", "norm", "activation"}
 
 
 @pytest.fixture
@@ -99,6 +99,19 @@ def test_the_callers_context_does_not_reach_the_probe(context):
     model = Mixed().bfloat16()
     with context():
         assert ff.swap(model) == ff.swap(Mixed())
+
+
+def test_default_dtype_does_not_reach_the_probe(request):
+    expected = ff.swap(Mixed())
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.bfloat16)
+    assert ff.swap(Mixed()) == expected and torch.get_default_dtype() == torch.bfloat16
+
+
+def test_module_that_cannot_be_examined_is_reported():
+    norm = OptionalBiasNorm(8)
+    norm.weight = nn.UninitializedParameter()
+    assert "could not be examined" in ff.swap(norm).skipped[""]
 
 
 def test_equal_modules_are_probed_once_and_large_weights_never_stored(monkeypatch):

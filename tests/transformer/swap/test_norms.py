@@ -147,6 +147,31 @@ def test_eps_is_read_at_call_time(device):
     assert_same(swapped(x), original(x))
 
 
+def test_switch_that_is_flipped_after_the_swap(device):
+    class Optional(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x) if self.enabled else x
+
+    norm = Optional(8, device=device)
+    norm.enabled = True
+    assert ff.swap(norm).swapped
+    norm.enabled = False
+    x = torch.randn(3, 8, device=device)
+    with pytest.warns(FallbackWarning, match="settings have changed"):
+        assert norm(x) is x
+
+
+def test_norm_across_ranks_is_left():
+    class SharedNorm(nn.Module):
+        def forward(self, x):
+            squares = x.square().mean(-1, keepdim=True)
+            if torch.distributed.is_initialized():
+                torch.distributed.all_reduce(squares, torch.distributed.ReduceOp.AVG)
+            return x * torch.rsqrt(squares + 1e-6)
+
+    assert "other ranks" in ff.swap(SharedNorm()).skipped[""]
+
+
 def test_float64_runs_the_original_and_warns(device, launches):
     original, swapped, _ = twins(nn.LayerNorm(8).to(device, torch.float64))
     x = torch.randn(3, 8, device=device, dtype=torch.float64)

@@ -89,9 +89,31 @@ def test_look_alike_is_left(function, spread, reason, where, monkeypatch):
     assert not report.swapped and reason in report.skipped[""]
 
 
-def test_a_call_that_was_not_probed_runs_the_original(device, launches):
+def test_heads_on_the_third_axis(device, launches):
     original, swapped, _ = twins(Rotates("tiled").to(device))
     given = inputs(device)
+    assert_same(swapped(*given, unsqueeze_dim=2), original(*given, unsqueeze_dim=2))
+    assert len(launches) == 1
+
+
+def apply_rope_to_one(x, cos, sin):
+    return x * cos[:, None] + halves(x) * sin[:, None]
+
+
+def test_function_of_one_tensor(device, launches):
+    class RotatesOne(Rotates):
+        def forward(self, q, k, positions):
+            return apply_rope_to_one(q, *self.tables(q, positions))
+
+    original, swapped, _ = twins(RotatesOne("tiled").to(device))
+    given = inputs(device)
+    assert_same(swapped(*given), original(*given))
+    assert len(launches) == 1
+
+
+def test_a_call_that_was_not_probed_runs_the_original(device, launches):
+    original, swapped, _ = twins(Rotates("tiled").to(device))
+    given = [x[:1] if x.dim() == 2 else x for x in inputs(device)]
     with pytest.warns(FallbackWarning, match="RoPE"):
-        assert_same(swapped(*given, unsqueeze_dim=2), original(*given, unsqueeze_dim=2))
+        assert_same(swapped(*given, unsqueeze_dim=0), original(*given, unsqueeze_dim=0))
     assert not launches

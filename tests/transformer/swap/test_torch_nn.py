@@ -13,7 +13,7 @@ from tests.transformer.swap.helpers import assert_same, assert_same_step, ran, r
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Support for mismatched", "ignore:The PyTorch API of nested", "ignore:enable_nested"
 )
-# Equal batch and heads would hide a mask on the wrong axis less well than they hide a crash.
+# With equal batch and heads, a mask on the wrong axis gives wrong values instead of an error.
 B, H, L, S, E = 2, 2, 5, 7, 16
 
 
@@ -177,13 +177,13 @@ def test_transformer_trains_alike(options, device, launches):
         "memory_key_padding_mask": padding,
     }
     assert_same_step(swapped, original, lambda m: m(source, target, **given))
-    assert ran(launches) == {"attention", "norm"} | ({"relu"} if model.batch_first else set())
+    assert ran(launches) == {"attention", "norm"} | ({"activation"} if model.batch_first else set())
 
 
 @pytest.mark.parametrize(
     ("options", "kernels"),
     [
-        ({}, {"attention", "norm", "relu"}),
+        ({}, {"attention", "norm", "activation"}),
         ({"blocks": False, "norm": False}, {"attention"}),
         ({"blocks": False, "attention": False}, {"norm"}),
     ],

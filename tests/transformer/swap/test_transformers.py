@@ -26,7 +26,11 @@ def check_training(family, padded, device, launches):
     assert not report.skipped
     inputs = batch(family, device, padded)
     assert_same_step(swapped, original, lambda model: model(**inputs).logits)
-    assert ran(launches) - {"relu"} == {"attention", "norm", *(["rope"] * (family in WITH_ROPE))}
+    assert ran(launches) - {"activation"} == {
+        "attention",
+        "norm",
+        *(["rope"] * (family in WITH_ROPE)),
+    }
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -144,16 +148,34 @@ def test_attention_dropout_acts_in_training_only(device):
     assert not torch.allclose(swapped.train()(**inputs).logits, original(**inputs).logits)
 
 
+def test_left_padded_decoder_with_a_position_bias(device):
+    original, swapped, _ = twins(build("t5").to(device), norm=False, blocks=False)
+    inputs = batch("t5", device)
+    inputs["decoder_attention_mask"] = torch.tensor([[1, 1, 1, 1], [0, 0, 1, 1]], device=device)
+    assert_same_step(swapped, original, lambda model: model(**inputs).logits)
+
+
+def test_key_padding_stays_one_row_for_each_sample():
+    model = build("bert", "sdpa")
+    ff.swap(model)
+    seen = []
+    model.bert.encoder.layer[0].attention.self.register_forward_pre_hook(
+        lambda module, args, kwargs: seen.append(kwargs["attention_mask"]), with_kwargs=True
+    )
+    model(**batch("bert", "cpu"))
+    assert seen[0].shape == (2, 1, 6, 6) and seen[0].untyped_storage().nbytes() == 2 * 6
+
+
 def test_family_without_sdpa_keeps_its_additive_masks(device, launches, monkeypatch):
-    model = build("bert").to(device)
-    for flag in ("_supports_sdpa", "_supports_flash_attn"):
-        monkeypatch.setattr(type(model).__mro__[1], flag, False)
-    model.bert.encoder.layer[0].attention.self.is_causal = True  # Nothing ever checked it.
+    model = build("t5").to(device)
+    for flag, value in (("sdpa", False), ("flash_attn", True), ("flex_attn", True)):
+        monkeypatch.setattr(type(model).__mro__[1], f"_supports_{flag}", value)
+    model.decoder.block[0].layer[0].SelfAttention.is_causal = False  # Eager never reads it.
     original, swapped, _ = twins(model, norm=False, strict=True)
     for padded in (False, True):
-        inputs = batch("bert", device, padded)
+        inputs = batch("t5", device, padded)
         assert_same(swapped(**inputs).logits, original(**inputs).logits)
-    assert ran(launches) == {"attention"}
+    assert "attention" in ran(launches)
 
 
 @pytest.mark.parametrize("name", ["BloomModel", "MPNetModel"])

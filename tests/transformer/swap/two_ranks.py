@@ -1,6 +1,7 @@
 """Run by `test_distributed.py` under torchrun: each engine against one unswapped process."""
 
 import copy
+import importlib.util
 
 import torch
 import torch.distributed as dist
@@ -102,6 +103,23 @@ def dtensor_bias_and_sequence_parallel_norm(mesh):
     assert_same(gradients(norm), gradients(original))
 
 
+def transformers_heads(mesh):
+    from tests.transformer.swap.families import batch, build
+
+    for local in (True, False):
+        original, inputs = build("bert").bert, batch("bert", "cpu")
+        model = copy.deepcopy(original)
+        ff.swap(model, strict=True)
+        plan = {
+            f"self.{n}": ColwiseParallel(use_local_output=local) for n in ("query", "key", "value")
+        }
+        plan["output.dense"] = RowwiseParallel()
+        parallelize_module(model.encoder.layer[0].attention, mesh, plan)
+        outs = [step(each, lambda m, i=inputs: m(**i)[0])[0] for each in (model, original)]
+        assert_same(*outs)
+        assert_same(gradients(model), gradients(original))
+
+
 CASES = (
     ddp,
     fsdp_after_swap,
@@ -109,6 +127,7 @@ CASES = (
     local_heads,
     dtensor_heads,
     dtensor_bias_and_sequence_parallel_norm,
+    *([transformers_heads] if importlib.util.find_spec("transformers") else []),
 )
 
 if __name__ == "__main__":

@@ -107,17 +107,20 @@ def _choose_name(group: _Group, plan: Plan) -> str:
     if any(getattr(holder.config, "output_attentions", False) for holder in group.holders()):
         raise LeftAlone("its config asks for attention weights, which the kernel never forms")
     was = current.pop()
-    # Flash relies on `is_causal`, and flex on masks being passed along untouched.
-    takes_bool = bool(group.owners) and all(
-        owner._supports_sdpa or (owner._supports_flash_attn and owner._supports_flex_attn)
-        for owner in group.owners
-    )
-    name = NAME if was in ("sdpa", NAME) or takes_bool else ADDITIVE_NAME
-
     members = (member for holder in group.holders() for member in holder.modules())
-    for cls in dict.fromkeys(original_class(member) for member in members):
-        if _branches_on(cls, "sdpa" if name == NAME else "eager"):
-            raise LeftAlone(f"{cls.__name__} acts on the name of the attention implementation")
+    classes = list(dict.fromkeys(original_class(member) for member in members))
+    # Each of our names stands in for one of theirs, so no code may single that one out.
+    candidates = {NAME: "sdpa"} if was in ("sdpa", NAME) or _takes_sdpa_masks(group) else {}
+    if was not in ("sdpa", NAME):
+        candidates[ADDITIVE_NAME] = "eager"
+    objections = {
+        name: next((cls.__name__ for cls in classes if _branches_on(cls, theirs)), None)
+        for name, theirs in candidates.items()
+    }
+    name = next((name for name, objection in objections.items() if objection is None), None)
+    if name is None:
+        culprit = next(iter(objections.values()))
+        raise LeftAlone(f"{culprit} acts on the name of the attention implementation")
     for module in group.attentions:
         key = ("eager", fingerprint(module, ignore=["layer_idx"]))
         try:
@@ -125,6 +128,18 @@ def _choose_name(group: _Group, plan: Plan) -> str:
         except LeftAlone as reason:
             raise LeftAlone(f"in {type(module).__name__}, {reason}") from reason
     return name
+
+
+def _takes_sdpa_masks(group: _Group) -> bool:
+    """Whether masks may be bool, and be left out where `is_causal` says it all."""
+    # Flex shows that masks are passed along untouched. Flash should show that `is_causal` is right,
+    # but some encoder-decoders that claim it have the flag wrong.
+    causal = all(getattr(module, "is_causal", None) is True for module in group.attentions)
+    return bool(group.owners) and all(
+        owner._supports_sdpa
+        or (causal and owner._supports_flash_attn and owner._supports_flex_attn)
+        for owner in group.owners
+    )
 
 
 def _branches_on(cls: type, implementation: str) -> bool:
@@ -167,7 +182,7 @@ def _confirm(module: nn.Module) -> None:
     q, k, v = randn(2, heads, 3, features), *(randn(2, heads // groups, 5, features) for _ in "kv")
     visible = torch.rand(2, 1, 3, 5) < 0.6
     visible[..., 0] = True
-    cases = {"plain inputs": (q, k, v, None), "large scores": (30 * q, k, v, visible)}
+    cases = {"plain inputs": (q, k, v, visible | True), "large scores": (30 * q, k, v, visible)}
     for training, dropout in ((False, 0.0), (True, 0.0), (True, 1.0)):
         if dropout and "dropout" not in keywords:
             continue
@@ -185,6 +200,6 @@ def _eager_result(
     eager: Callable[..., Any], module: nn.Module, kwargs: dict[str, Any], *inputs: Any
 ) -> Tensor:
     q, k, v, visible = inputs
-    mask = None if visible is None else torch.where(visible, 0.0, torch.finfo(q.dtype).min).float()
+    mask = torch.where(visible, 0.0, torch.finfo(q.dtype).min)
     out: Tensor = eager(module, q, k, v, mask, **kwargs)[0]
     return out

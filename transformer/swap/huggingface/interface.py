@@ -150,11 +150,15 @@ def attend(
         bias = bias.contiguous()  # T5 keeps heads innermost; every sample would pay for that.
     if mask is not None and mask.dtype != torch.bool:
         mask, bias = None, mask if bias is None else mask + bias
-    if like_eager and mask is not None and length > 1 and sinks is None and bias is None:
+    # Where nothing is causal only an empty sample is blind: not worth a bias for each sample.
+    may_be_blind = length > 1 and sinks is None and (causal or bias is None)
+    if like_eager and mask is not None and may_be_blind:
         # Eager hides with a finite value, so a padding token that sees nothing attends evenly to
         # everything, and with left padding the loss reads it. The other rows still skip tiles.
+        mask = mask[:, :, :1] if mask.stride(2) == 0 else mask
         blind = ~mask.any(dim=-1, keepdim=True)
-        mask, bias = mask | blind, blind.to(torch.float32) * torch.finfo(torch.float32).min
+        lowest = blind.to(torch.float32) * torch.finfo(torch.float32).min
+        mask, bias = mask | blind, lowest if bias is None else bias + lowest
 
     def run(
         q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, sinks: Any
@@ -233,7 +237,20 @@ def _locate(x: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
     return sequence, tokens - bounds[sequence.clamp(max=bounds.numel() - 1)]
 
 
+def _bool_mask(*args: Any, **kwargs: Any) -> Tensor | None:
+    """The masks of `sdpa`, but plain key padding is one row for each sample, expanded."""
+    only_padding = (
+        kwargs.get("mask_function") is masking_utils.bidirectional_mask_function
+        and not kwargs.get("allow_is_causal_skip", True)
+        and "q_length" in kwargs
+    )
+    if not only_padding:
+        return masking_utils.sdpa_mask(*args, **kwargs)
+    row = masking_utils.sdpa_mask(*args, **{**kwargs, "q_length": 1})
+    return None if row is None else row.expand(-1, -1, kwargs["q_length"], -1)
+
+
 # Without a mask function under the same name, every mask would silently be None.
-for _name, _masks in ((NAME, masking_utils.sdpa_mask), (ADDITIVE_NAME, masking_utils.eager_mask)):
+for _name, _masks in ((NAME, _bool_mask), (ADDITIVE_NAME, masking_utils.eager_mask)):
     AttentionInterface.register(_name, fused_attention)
     AttentionMaskInterface.register(_name, _masks)
