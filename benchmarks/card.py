@@ -139,6 +139,9 @@ class Card(Host):
             "power limit, W": power,
             "driver": driver,
             "cuda": str(torch.version.cuda),
+            "fp32 matmul precision": torch.backends.cuda.matmul.fp32_precision.replace(
+                "none", "ieee"
+            ),
             "cudnn": str(torch.backends.cudnn.version()),
         }
 

@@ -4,26 +4,25 @@ import pytest
 
 from fusedformer.benchmarks import card
 from fusedformer.benchmarks.cases import suite
+from fusedformer.benchmarks.report.tables import REHEARSAL
 
 
-def pytest_addoption(parser):
+def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--suite", choices=["quick", "standard", "full"], default="quick")
 
 
-def pytest_configure(config):
+def pytest_configure(config: pytest.Config) -> None:
     stores = ("benchmark_save", "benchmark_autosave", "benchmark_json")
     if card.current().device.type != "cuda" and any(config.getoption(n, None) for n in stores):
         raise pytest.UsageError("Without a GPU this is a rehearsal, which is not stored.")
 
 
-def pytest_terminal_summary(terminalreporter):
-    from fusedformer.benchmarks.report.tables import REHEARSAL
-
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
     if card.current().device.type != "cuda":
         terminalreporter.write_line(REHEARSAL, yellow=True)
 
 
-def pytest_generate_tests(metafunc):
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     """One test per case, candidate and stage. Meta tensors tell the names at no cost."""
     if "subject" not in metafunc.fixturenames:
         return

@@ -12,7 +12,7 @@ import torch
 
 from fusedformer.benchmarks import timing
 from fusedformer.benchmarks.card import Host
-from fusedformer.benchmarks.cases.model import NAIVE, Candidate, RefusedError
+from fusedformer.benchmarks.cases.model import NAIVE, OURS, Candidate, RefusedError
 from fusedformer.benchmarks.cases.suite import FAMILIES
 from fusedformer.benchmarks.profile.record import count_launches, fused_kernel_names
 from fusedformer.benchmarks.results import Case, CaseResult, Kind, Measurement, Stage, Status
@@ -75,38 +75,40 @@ class Trial:
         )
         for doing, reason in job.casualties.items():
             for row in rows:
-                if row.candidate == doing.candidate and doing.activity != "capture":
+                # Our other interfaces run the same kernels, and would hang or crash in turn.
+                alike = doing.candidate == OURS and row.role == "ours"
+                if (alike or row.candidate == doing.candidate) and doing.activity != "capture":
                     row.status = "failed"
-                    row.notes.append(f"During its {doing.activity}: {reason}")
+                    row.notes.append(f"In the {doing.activity} of {doing.candidate}: {reason}")
         self._effort = _MODEL_EFFORT if workload.whole_model else timing.Effort()
         if job.kind != "measurement":
             self._effort = timing.REHEARSAL
 
     def prepare(self) -> None:
-        """Make the first call of each candidate that compiles kernels."""
-        for row in self.result.measurements:
+        """Make the first call and the check of each candidate that compiles kernels."""
+        for index, row in enumerate(self.result.measurements):
             candidate = self._candidates[row.candidate]
             eager_model = (
                 self._workload.whole_model and row.role == "peer" and not candidate.compiles
             )
-            if row.status != "ok" or row.candidate == NAIVE or eager_model:
+            if row.candidate == NAIVE or eager_model:
                 continue
             # Others use the card's memory now, so a failure proves nothing: `finish` tries again.
             for _ in range(_TRIES_FOR_MEMORY):
-                attempt = dataclasses.replace(row, notes=[])
-                row.first_call = self._first_call(attempt)
+                attempt = dataclasses.replace(row, notes=list(row.notes))
+                self._admit(attempt)
                 self._host.release()
                 if attempt.status != "out of memory":
                     break
                 time.sleep(_SECONDS_FOR_MEMORY)
+            if attempt.status == "ok":
+                self.result.measurements[index] = attempt
 
     def finish(self) -> CaseResult:
-        timed = self._job.kind != "checks"
         for row in self.result.measurements:
-            if timed and row.first_call is None:
-                row.first_call = self._first_call(row)
-            self._attempt(row, "check", functools.partial(self._check, row))
-        if not timed:
+            if row.first_call is None:
+                self._admit(row)
+        if self._job.kind == "checks":
             return self.result
         for stage in self._workload.work:
             self._host.release()
@@ -115,16 +117,19 @@ class Trial:
 
     def lend(self, row: Measurement, use: Callable[[timing.Step], None]) -> None:
         """Check and warm up one candidate, then hand its step to another timer."""
-        self._attempt(row, "check", functools.partial(self._check, row))
+        self._admit(row)
         self._attempt(row, "timing", lambda: use(self._warm_up(row)))
 
-    def _first_call(self, row: Measurement) -> float | None:
+    def _admit(self, row: Measurement) -> None:
+        """The first call, then the check."""
         candidate = self._candidates[row.candidate]
-        return self._attempt(
-            row,
-            "compilation" if candidate.compiles else "first call",
-            lambda: self._host.wall_seconds(lambda: candidate.start(row.stage)(0)),
-        )
+        if self._job.kind != "checks":
+            row.first_call = self._attempt(
+                row,
+                "compilation" if candidate.compiles else "first call",
+                lambda: self._host.wall_seconds(lambda: candidate.start(row.stage)(0)),
+            )
+        self._attempt(row, "check", functools.partial(self._check, row))
 
     def _check(self, row: Measurement) -> None:
         check = self._candidates[row.candidate].check

@@ -74,6 +74,10 @@ class Timing:
     """The interquartile range, as a share of the median."""
     samples: int
 
+    def __post_init__(self) -> None:
+        if not self.median > 0:
+            raise ValueError(f"expected a time above zero, found {self.median}")
+
 
 @dataclass
 class Measurement:

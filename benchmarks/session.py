@@ -21,8 +21,6 @@ from fusedformer.kernels.backend import architecture
 
 _NO_GPU = "No CUDA GPU here, so the kernels run at small sizes in Triton's interpreter."
 _NO_TIMING = "Timing needs a GPU: nothing was timed."
-_DETAILS_FOR_FILES = ("first call", "error")
-_GAPS_ON_SCREEN = 25
 
 
 def kind_of_run(host: Host, rehearse: bool) -> Kind:
@@ -111,7 +109,7 @@ def carry_out(console: Console, host: Host, run: Run, limits: Limits, path: Path
                 update(result.case.family, len(run.results))
                 if path:
                     results.save(run, path)
-                    show(console, [tables.details(run, result)], _DETAILS_FOR_FILES)
+                    show(console, [tables.details(run, result)])
     finally:
         conclude(console, run, path)
 
@@ -124,7 +122,7 @@ def conclude(console: Console, run: Run, path: Path | None) -> None:
         return
     from fusedformer.benchmarks.report.files import write_reports  # Imports matplotlib.
 
-    show(console, ["", *tables.summary(run, _GAPS_ON_SCREEN), ""])
+    show(console, ["", *tables.summary(run), ""])
     show(console, [f"Wrote {file}" for file in (path, *write_reports(run, path))])
     if run.pending:
         show(console, [f"To go on: fusedformer bench --resume {shlex.quote(str(path))}"])

@@ -2,24 +2,29 @@
 
 import dataclasses
 import itertools
+from typing import Any
 
 import pytest
+import torch
 
 from fusedformer.benchmarks import card
 from fusedformer.benchmarks.measure import Job, Trial
+from fusedformer.benchmarks.results import Case, Kind, Stage
+from fusedformer.benchmarks.timing import Step
 
 
-def test_speed(benchmark, subject):
+def test_speed(benchmark: Any, subject: tuple[Case, Stage, str]) -> None:
     case, stage, name = subject
     host = card.current()
-    kind = "measurement" if host.device.type == "cuda" else "rehearsal"
+    torch.compiler.reset()
+    kind: Kind = "measurement" if host.device.type == "cuda" else "rehearsal"
     trial = Trial(Job(case, kind), host, announce=lambda doing: None)
     row = next(r for r in trial.result.measurements if (r.candidate, r.stage) == (name, stage))
     benchmark.group = f"{case.key}, {stage}" + (" (REHEARSAL)" if kind == "rehearsal" else "")
     benchmark.name = name
 
-    def measure(step):
-        def call():
+    def measure(step: Step) -> None:
+        def call() -> None:
             step(next(calls))
             host.synchronize()
 

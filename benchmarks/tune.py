@@ -6,7 +6,6 @@ present tiles in an interleaved final.
 """
 
 import contextlib
-import functools
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +26,9 @@ from fusedformer.kernels.offline.compiler import compile_for, dry_run
 from fusedformer.kernels.tiles import Tiles
 
 _FINALISTS = 3
+_PATIENCE_WITH_COMPILERS = 6
+# An untried family whose kernel hangs or crashes will do so with any tiles, at a high price each.
+_MOST_LOSSES = 2
 _LEAST_GAIN = 0.02
 _HEAT = timing.Effort(sample_seconds=0.002, least=3, most=3)
 
@@ -113,8 +115,9 @@ def run_searches(
 ) -> Iterator[Finding]:
     """A finding for each search, until `budget` seconds are spent."""
     until = time.monotonic() + budget
+    losses: Counter[tuple[str, str]] = Counter()
     with (
-        contextlib.closing(Pool(jobs, limit)) as compilers,
+        contextlib.closing(Pool(jobs, limit * _PATIENCE_WITH_COMPILERS)) as compilers,
         contextlib.closing(Pool(1, limit)) as runner,
         contextlib.suppress(TimeoutError),
     ):
@@ -124,7 +127,7 @@ def run_searches(
             _screen(findings, compilers, until)
             for finding in findings:
                 report(f"{case.family}: timing {finding.search.kernel}")
-                _race(finding, runner, until)
+                _race(finding, runner, until, losses)
                 yield finding
 
 
@@ -146,25 +149,32 @@ def _screen(findings: list[Finding], compilers: Pool, until: float) -> None:
         present = outcomes[finding.search.present]
         tolerated = present.spilled_bytes if isinstance(present, Resources) else 0
         for tiles, outcome in outcomes.items():
-            if isinstance(outcome, Lost):
-                finding.dropped[tiles] = f"does not compile: {outcome.reason}"
-            elif isinstance(outcome, str):
-                finding.dropped[tiles] = f"does not compile: {outcome}"
+            if not isinstance(outcome, Resources):
+                reason = outcome.reason if isinstance(outcome, Lost) else outcome
+                finding.dropped[tiles] = f"does not compile: {reason}"
             elif not outcome.fits:
                 finding.dropped[tiles] = "does not fit"
             elif outcome.spilled_bytes > tolerated:
                 finding.dropped[tiles] = "spills"
 
 
-def _race(finding: Finding, runner: Pool, until: float) -> None:
+def _race(finding: Finding, runner: Pool, until: float, losses: Counter[tuple[str, str]]) -> None:
+    """`losses` counts the children that each kernel and family has cost so far."""
     search = finding.search
-    entries = [Entry(search, tiles) for tiles in search.candidates if tiles not in finding.dropped]
     seconds: dict[Tiles, float] = {}
-    for entry, outcome in zip(entries, runner.map(try_entry, entries, until), strict=True):
-        if isinstance(outcome, float):
-            seconds[entry.tiles] = outcome
+    for tiles in (tiles for tiles in search.candidates if tiles not in finding.dropped):
+        untried = tiles.family != search.default.family
+        if untried and losses[search.kernel, tiles.family] >= _MOST_LOSSES:
+            finding.dropped[tiles] = "skipped: its family has hung or crashed twice"
+            continue
+        (outcome,) = runner.map(try_entry, [Entry(search, tiles)], until)
+        if isinstance(outcome, Lost):
+            losses[search.kernel, tiles.family] += 1
+            finding.dropped[tiles] = outcome.reason
+        elif isinstance(outcome, str):
+            finding.dropped[tiles] = outcome
         else:
-            finding.dropped[entry.tiles] = outcome.reason if isinstance(outcome, Lost) else outcome
+            seconds[tiles] = outcome
     best = sorted(seconds, key=seconds.__getitem__)[:_FINALISTS]
     finalists = [Entry(search, tiles) for tiles in seconds if tiles in (*best, search.present)]
     if finalists:
@@ -204,12 +214,18 @@ def time_entries(entries: list[Entry], effort: timing.Effort | None = None) -> d
     """Runs in a child."""
     host, workload = _on_card(entries[0].search)
     effort = (effort or timing.Effort()) if host.device.type == "cuda" else timing.REHEARSAL
-    timers = {}
-    for entry in entries:
-        with _using(entry):
-            step = workload.candidates[0].start(entry.search.stage)
-            timers[entry.tiles] = timing.device_timer(host, step, workload.rotation, effort)
-    return timing.interleave(timers, effort)
+
+    def timer(entry: Entry) -> timing.Timer:
+        step = workload.candidates[0].start(entry.search.stage)
+
+        def with_tiles(call: int) -> object:
+            with tables.forced({entry.search.kernel: entry.tiles}):
+                return step(call)
+
+        return timing.device_timer(host, with_tiles, workload.rotation, effort)
+
+    with _using(entries[0]):
+        return timing.interleave({entry.tiles: timer(entry) for entry in entries}, effort)
 
 
 @contextlib.contextmanager
@@ -224,7 +240,6 @@ def _build(case: Case, host: card.Host) -> Workload:
     return FAMILIES[case.family].build(case, host)
 
 
-_host = functools.cache(card.current)
 _built: dict[str, Workload] = {}
 
 
@@ -232,5 +247,5 @@ def _on_card(search: Search) -> tuple[card.Host, Workload]:
     """The workload of `search`. Only the latest is kept."""
     if search.case.key not in _built:
         _built.clear()
-        _built[search.case.key] = _build(search.case, _host())
-    return _host(), _built[search.case.key]
+        _built[search.case.key] = _build(search.case, card.current())
+    return card.current(), _built[search.case.key]

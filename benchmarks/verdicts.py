@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fusedformer.benchmarks.cases.model import OURS
 from fusedformer.benchmarks.results import CaseResult, Measurement, Run, Stage, Target
 
 STAGE_NAMES = {"forward": "forward", "backward": "backward", "training": "fwd+bwd"}
@@ -50,7 +51,7 @@ def judge(result: CaseResult) -> list[Verdict]:
     """Each target for our first candidate; and each other interface must not lose to a peer."""
     ours = list(dict.fromkeys(row.candidate for row in result.measurements if row.role == "ours"))
     if not ours or not result.targets:
-        return [Verdict(result, target, "ours", None, None) for target in result.targets]
+        return [Verdict(result, target, OURS, None, None) for target in result.targets]
     parity = Target(1.0, None, result.last_stage, result.targets[0].metric)
     verdicts = [_judge(result, target, ours[0]) for target in result.targets]
     return verdicts + [_judge(result, parity, name) for name in ours[1:]]

@@ -54,7 +54,7 @@ class Worker:
         self._allowed, self.deadline = seconds, time.monotonic() + seconds
 
     def send(self, message: object) -> None:
-        self.allow(max(self._limit, self.deadline - time.monotonic()))
+        self.allow(self._limit + _SECONDS_TO_START)
         try:
             self.connection.send(message)
         except OSError:
@@ -117,6 +117,8 @@ class Pool:
                 if worker is None:
                     raise TimeoutError
                 answer = worker.receive()
+                if answer is _Started:
+                    continue
                 answers[busy.pop(worker)] = answer
                 if isinstance(answer, Lost):
                     worker.stop()
@@ -132,9 +134,14 @@ class Pool:
             self._idle.pop().stop()
 
 
+class _Started:
+    """Sent once a task has arrived and its imports are done: its time limit runs from here."""
+
+
 def _answer(connection: Connection) -> None:
     while True:
         function, task = connection.recv()
+        connection.send(_Started)
         connection.send(function(task))
 
 

@@ -149,8 +149,10 @@ FAMILIES = [
         quick=[{"length": 4096}],
         standard=[{}],
         full=[
-            *({"length": length} for length in (4096, 16384, 65536)),
-            *({"batch": 1, "length": length} for length in (8192, 65536)),
+            {"length": 4096},
+            {"length": 65536},
+            {"batch": 1, "length": 8192},
+            {"batch": 1, "length": 65536},
             {"head_dim": 64},
         ],
         tiny=[_TINY | {"heads": 4, "kv_heads": 2, "length": 300}],

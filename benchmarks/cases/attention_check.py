@@ -30,7 +30,7 @@ def check_attention(setting: Setting, function: Formula, inputs: Inputs) -> Chec
     """
     index = _choose_slice(inputs["q"], inputs["k"])
     queries = index["q"][2]
-    parts = {
+    parts: Inputs = {
         name: inputs[name].detach()[index[name]].requires_grad_(inputs[name].requires_grad)
         for name in ("q", "k", "v", "bias")
         if name in inputs
@@ -56,7 +56,9 @@ def check_attention(setting: Setting, function: Formula, inputs: Inputs) -> Chec
         return q, rope(k, cos, sin, interleaved=interleaved)
 
     factors = None if keep is None else keep.double() / (1 - setting.dropout_p)
-    options = {"mask": visible} | ({} if factors is None else {"dropout_factors": factors})
+    options: dict[str, Any] = {"mask": visible} | (
+        {} if factors is None else {"dropout_factors": factors}
+    )
 
     def formula(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
         return reference.attention(*rotated(q, k), v, bias=bias, **options)

@@ -156,7 +156,7 @@ def decode(case: Case, host: Host) -> Workload:
 
 
 def _setting(case: Case, host: Host, **features: Any) -> Setting:
-    return Setting(host.device, *case.sizes("length"), **features)
+    return Setting(host.device, case.sizes("length")[0], **features)
 
 
 def _workload(

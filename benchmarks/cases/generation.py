@@ -91,10 +91,14 @@ FAMILIES = [
         "generating: tiny GPT, 2,000 tokens; 10.8M GPT, 256; Transformer-base, 32 sentences of 64",
         [Target(15.0, NAIVE, "forward", "wall"), Target(2.0, GRAPHED, "forward", "wall")],
         _generate,
-        defaults=TINY_GPT | {"batch": 1, "tokens": 250},
-        standard=[{}, LARGE_GPT | {"batch": 1, "tokens": 256}, BASE | {"batch": 32, "tokens": 64}],
-        full=[{"tokens": 2000}, BASE | {"batch": 7, "length": 45, "tokens": 51}],
-        tiny=[model | FOR_THE_CPU | {"tokens": 8} for model in (TINY_GPT, BASE)],
+        defaults={**TINY_GPT, "batch": 1, "tokens": 250},
+        standard=[
+            {},
+            {**LARGE_GPT, "batch": 1, "tokens": 256},
+            {**BASE, "batch": 32, "tokens": 64},
+        ],
+        full=[{"tokens": 2000}, {**BASE, "batch": 7, "length": 45, "tokens": 51}],
+        tiny=[{**model, **FOR_THE_CPU, "tokens": 8} for model in (TINY_GPT, BASE)],
         words=WORDS,
     )
 ]

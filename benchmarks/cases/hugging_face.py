@@ -118,20 +118,36 @@ FAMILIES = [
         "GPT-2, BERT, T5 and a small Llama from Transformers, training after swap",
         [Target(1.3, DEFAULT, metric="wall"), Target(1.0, DEFAULT, metric="wall")],
         _train,
-        defaults={"model": "gpt2", "layers": 12, "width": 768, "heads": 12, "vocabulary": 50257}
-        | {"batch": 8, "length": 1024, "dtype": "bf16"},
+        defaults={
+            "model": "gpt2",
+            "layers": 12,
+            "width": 768,
+            "heads": 12,
+            "vocabulary": 50257,
+            "batch": 8,
+            "length": 1024,
+            "dtype": "bf16",
+        },
         standard=[
             {},
             {"model": "bert", "vocabulary": 30522, "batch": 32, "length": 512},
-            {"model": "t5", "layers": 6, "width": 512, "heads": 8, "vocabulary": 32128}
-            | {"batch": 16, "length": 512},
+            {
+                "model": "t5",
+                "layers": 6,
+                "width": 512,
+                "heads": 8,
+                "vocabulary": 32128,
+                "batch": 16,
+                "length": 512,
+            },
             {"model": "llama", "vocabulary": 32000, "batch": 8, "length": 2048},
         ],
         full=[
-            *({"model": model, "batch": 1, "length": 128} for model in _MODELS),
-            *({"model": model, "batch": 11, "length": 437} for model in _MODELS),
+            {"model": model, "batch": batch, "length": length}
+            for model in _MODELS
+            for batch, length in ((1, 128), (11, 437))
         ],
-        tiny=[FOR_THE_CPU | {"model": model} for model in _MODELS],
+        tiny=[{**FOR_THE_CPU, "model": model} for model in _MODELS],
         words=WORDS | {"model": _MODELS},
         needs="transformers",
     )

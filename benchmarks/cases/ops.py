@@ -40,8 +40,8 @@ def compiled(function: Callable[..., Any], device: torch.device, **options: Any)
     return torch.compile(function, dynamic=False, **options)
 
 
-def compiled_peer(function: Formula, device: torch.device) -> Implementation:
-    return Implementation("compile", lambda: compiled(function, device), compiles=True)
+def compiled_peer(function: Formula, device: torch.device, **options: Any) -> Implementation:
+    return Implementation("compile", lambda: compiled(function, device, **options), compiles=True)
 
 
 def function_and_compiled(function: Formula, host: Host) -> list[Implementation]:

@@ -5,6 +5,7 @@ import random
 from collections.abc import Sequence
 from typing import Literal
 
+from fusedformer.benchmarks.card import Absent
 from fusedformer.benchmarks.cases import attention, generation, hugging_face, rows, training
 from fusedformer.benchmarks.cases.model import Family, Options
 from fusedformer.benchmarks.results import Case
@@ -63,6 +64,7 @@ def plan(
         if changes:
             _check_changes(family, changes)
             case = family.case((family.tiny[0] if tiny else {}) | changes)
+            _try_out(family, case)
             cases.append(dataclasses.replace(case, origin="user"))
         elif tiny:
             count = len(family.quick) if suite == "quick" else len(family.tiny)
@@ -91,6 +93,16 @@ def changes_from(shape: str, dtype: str | None, families: Sequence[str] | None) 
             )
         options[name] = int(value) if value.isdecimal() else value
     return options
+
+
+def _try_out(family: Family, case: Case) -> None:
+    """Raise now, and not in a worker, what our op has to say about a user's shape."""
+    from fusedformer.kernels.offline.compiler import dry_run
+
+    workload = family.build(case, Absent())
+    if not workload.whole_model:
+        with dry_run():
+            workload.candidates[0].start("forward")(0)
 
 
 def _check_changes(family: Family, changes: Options) -> None:

@@ -116,8 +116,14 @@ def _candidate(task: Task, form: _Form, steps: int, evaluations: int) -> Candida
         evaluate = EvaluationStep(loss, graphed=form.graphed, autocast=subject.autocast)
 
         def step(call: int) -> None:
-            for index, run in enumerate([train] * steps + [evaluate] * evaluations):
-                run(*form.arrange(*task.batches[(call + index) % _BATCHES]))
+            for index in range(call, call + steps):
+                train(*form.arrange(*task.batches[index % _BATCHES]))
+            batches = [task.batches[index % _BATCHES] for index in range(evaluations)]
+            if batches and form.name != NAIVE:
+                first, second = (torch.cat(side) for side in zip(*batches, strict=True))
+                batches = [(first, second)]
+            for batch in batches:
+                evaluate(*form.arrange(*batch))
 
         return step
 
@@ -159,7 +165,7 @@ def _slice_of_run(case: Case, host: Host) -> Workload:
     evaluations = round(steps * _EVALUATIONS_PER_STEP)
     note = (
         f"A slice: {steps} of the run's 5,000 steps and {evaluations} of its 20,400 evaluation "
-        "batches. Start-up and compilation are under first call."
+        "batches, drawn beforehand. All but naive evaluate them as one batch, as `train` does."
     )
     candidates = [_candidate(task, form, steps, evaluations) for form in _forms(task)]
     work: dict[Stage, Work] = {"training": Work(tokens=task.tokens * (steps + evaluations))}
@@ -183,7 +189,7 @@ FAMILIES = [
         ],
         _one_step,
         defaults=BASE,
-        quick=[{"batch": 48}],
+        quick=[{"batch": 48, "vocabulary": 8000}],
         standard=[{}],
         full=[{"batch": 100, "length": 256}, {"batch": 48}, {"batch": 431, "length": 59}],
         tiny=[FOR_THE_CPU],
@@ -199,8 +205,8 @@ FAMILIES = [
         defaults=BASE,
         quick=[LARGE_GPT],
         standard=[{}, LARGE_GPT],
-        full=[{"batch": 1280, "length": 20}, LARGE_GPT | {"batch": 71, "length": 231}],
-        tiny=[LARGE_GPT | FOR_THE_CPU, FOR_THE_CPU | {"dtype": "bf16"}],
+        full=[{"batch": 1280, "length": 20}, {**LARGE_GPT, "batch": 71, "length": 231}],
+        tiny=[LARGE_GPT | FOR_THE_CPU, {**FOR_THE_CPU, "dtype": "bf16"}],
         words=WORDS,
     ),
     Family(
@@ -209,10 +215,10 @@ FAMILIES = [
         "the tiny GPT's published run, evaluation included",
         [Target(15.0, NAIVE, metric="wall"), Target(2.0, GRAPHED, metric="wall")],
         _slice_of_run,
-        defaults=TINY_GPT | {"steps": 12},
+        defaults={**TINY_GPT, "steps": 25},
         standard=[{}],
         full=[{"steps": 100}],
-        tiny=[FOR_THE_CPU | {"steps": 1}],
+        tiny=[{**FOR_THE_CPU, "steps": 1}],
         words=WORDS,
     ),
 ]

@@ -26,9 +26,9 @@ WORDS = {"model": ("gpt", "encoder-decoder"), "dtype": ("bf16", "fp32")}
 
 BASE: Options = {"model": "encoder-decoder", "layers": 6, "width": 512, "heads": 8}
 BASE |= {"vocabulary": 37000, "batch": 400, "length": 64, "dtype": "bf16"}
-LARGE_GPT = BASE | {"model": "gpt", "width": 384, "heads": 6, "vocabulary": 65}
+LARGE_GPT: Options = {**BASE, "model": "gpt", "width": 384, "heads": 6, "vocabulary": 65}
 LARGE_GPT |= {"batch": 64, "length": 256}
-TINY_GPT = LARGE_GPT | {"layers": 4, "width": 64, "heads": 4, "batch": 16, "length": 32}
+TINY_GPT: Options = {**LARGE_GPT, "layers": 4, "width": 64, "heads": 4, "batch": 16, "length": 32}
 TINY_GPT |= {"dtype": "fp32"}
 FOR_THE_CPU: Options = {"layers": 1, "width": 32, "heads": 2, "vocabulary": 19}
 FOR_THE_CPU |= {"batch": 2, "length": 8, "dtype": "fp32"}

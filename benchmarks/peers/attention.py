@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusedformer.benchmarks.cases.model import NAIVE, RefusedError
 from fusedformer.benchmarks.cases.ops import Implementation, compiled, compiled_peer
-from fusedformer.benchmarks.peers.rows import naive_rope
+from fusedformer.benchmarks.peers.rows import naive_rope, require_gpu
 from fusedformer.kernels.accuracy import Formula
 from fusedformer.kernels.rope.tables import RopeTables
 
@@ -165,7 +165,7 @@ def over_documents(varlen: Any, longest: int, **causal: Any) -> Formula:
     def attend(q: Tensor, k: Tensor, v: Tensor, boundaries: Tensor, **_: Tensor) -> Tensor:
         packed = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
         out: Tensor = varlen(*packed, boundaries, boundaries, longest, longest, **causal)
-        return out.unflatten(0, (len(q), -1)).transpose(1, 2)
+        return torch.unflatten(out, 0, (len(q), -1)).transpose(1, 2)
 
     return attend
 
@@ -175,8 +175,7 @@ def _varlen(setting: Setting) -> Formula:
 
     if setting.dropout_p:
         raise RefusedError("Has no dropout.")
-    if setting.device.type == "cpu":
-        raise RefusedError("Needs a GPU.")
+    require_gpu(setting.device)
     return over_documents(varlen_attn, setting.longest_document, window_size=(-1, 0))
 
 

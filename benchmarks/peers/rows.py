@@ -15,6 +15,13 @@ from fusedformer.kernels.reference.rope import rope
 from fusedformer.kernels.rope.tables import RopeTables
 
 EPS = 1e-5
+# With no GEMM to search over, this costs seconds, and it finds better reductions.
+_TUNED = "max-autotune-no-cudagraphs"
+
+
+def require_gpu(device: torch.device) -> None:
+    if device.type == "cpu":
+        raise RefusedError("Needs a GPU.")
 
 
 def liger(name: str, device: torch.device) -> Callable[..., Any]:
@@ -22,8 +29,7 @@ def liger(name: str, device: torch.device) -> Callable[..., Any]:
     function: Callable[..., Any] = getattr(
         importlib.import_module("liger_kernel.transformers.functional"), name
     )
-    if device.type != "cuda":
-        raise RefusedError("Needs a GPU.")
+    require_gpu(device)
     return function
 
 
@@ -54,7 +60,7 @@ def norms(kind: str, device: torch.device) -> list[Implementation]:
     return [
         Implementation("ATen", lambda: aten_norm),
         Implementation("Liger", lambda: _liger_norm(kind, device)),
-        compiled_peer(aten_norm, device),
+        compiled_peer(aten_norm, device, mode=_TUNED),
         Implementation(NAIVE, lambda: naive_norm),
     ]
 
@@ -78,7 +84,7 @@ def add_norms(kind: str, dropout_p: float, device: torch.device) -> list[Impleme
     return [
         Implementation("ATen", lambda: around(aten_norm)),
         Implementation("Liger", with_liger, note="With ATen's dropout."),
-        compiled_peer(around(aten_norm), device),
+        compiled_peer(around(aten_norm), device, mode=_TUNED),
         Implementation(NAIVE, lambda: around(naive_norm)),
     ]
 
@@ -104,6 +110,6 @@ def ropes(tables: RopeTables) -> list[Implementation]:
 
     return [
         Implementation("Liger", with_liger, overwrites=True, note="Overwrites its inputs."),
-        compiled_peer(naive_rope(tables), device),
+        compiled_peer(naive_rope(tables), device, mode=_TUNED),
         Implementation(NAIVE, lambda: naive_rope(tables)),
     ]

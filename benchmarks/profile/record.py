@@ -11,9 +11,8 @@ from typing import Any, cast
 
 import torch
 from torch import nn
-from torch.autograd import DeviceType
 from torch.autograd.profiler import record_function
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from fusedformer.benchmarks.card import Call, Host
 from fusedformer.benchmarks.profile.trace import MODULE, STEP, Trace

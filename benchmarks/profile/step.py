@@ -159,6 +159,7 @@ def _profile_step(
     peak_bytes: int | None,
 ) -> StepProfile:
     on_gpu = host.device.type == "cuda"
+    record(step, host)  # The profiler's own start-up would land on the first kernels.
     with module_ranges(model), nvtx_ranges(), fused_kernel_names() as fused:
         trace = record(step, host, keep=path)
     activities = trace.kernels() if on_gpu else trace.operators()

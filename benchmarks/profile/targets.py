@@ -11,10 +11,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from fusedformer.benchmarks.card import Call, Host
+from fusedformer.benchmarks.cases.model import Options
 from fusedformer.benchmarks.cases.suite import FAMILIES
 from fusedformer.benchmarks.cases.training import task_for
 
 _BUILT_IN = {"gpt": "M2", "encoder-decoder": "M1"}
+_ON_THE_CPU: Options = {"layers": 2, "width": 128, "heads": 4, "vocabulary": 65}
+_ON_THE_CPU |= {"batch": 8, "length": 32, "dtype": "fp32"}
 _CONTRACT = "Return (model, inputs), with inputs a tensor, a tuple or a dict; or (model, step)."
 
 
@@ -37,7 +40,7 @@ def load(target: str, host: Host) -> tuple[nn.Module, Call]:
 
 def _built_in(family_id: str, host: Host) -> tuple[nn.Module, Call]:
     family = FAMILIES[family_id]
-    case = family.case((family.quick if host.device.type == "cuda" else family.tiny)[0])
+    case = family.case(family.quick[0] | ({} if host.device.type == "cuda" else _ON_THE_CPU))
     task = task_for(case, host)
     model, batch = task.subject.fresh(), [x.to(host.device) for x in task.batches[0]]
     loss = task.naive_loss(model)

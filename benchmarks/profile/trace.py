@@ -128,7 +128,7 @@ def busy_seconds(activities: Iterable[Activity]) -> float:
 def short_name(kernel: str) -> str:
     """A C++ kernel's name without its signature, but with the functor that says what it does."""
     kernel = re.sub(r"^(void|std::enable_if<.*?>::type) |\(anonymous namespace\)::", "", kernel)
-    if "<" not in kernel:
+    if "<" not in kernel.split("(")[0]:
         return kernel if kernel.startswith("Mem") else kernel.split("(")[0]
     name, arguments = kernel.split("<", 1)
     functor = re.search(r"\w*Functor\w*|\w+_kernel_\w+|\w+Ops\b|cutlass_\w+", arguments)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table as RichTable
 from rich.text import Text
 
@@ -42,6 +42,8 @@ class Table:
     rows: list[Sequence[Cell | str]] = field(default_factory=list)
     caption: str = ""
     notes: list[str] = field(default_factory=list)
+    spare: Sequence[str] = ()
+    """The columns that a narrow terminal does without, in the order in which they go."""
 
     def shown(self, without: Sequence[str] = ()) -> list[tuple[str, bool, list[Cell]]]:
         """Each column's name, whether it holds numbers, and its cells."""
@@ -75,8 +77,7 @@ def terminal() -> Console:
     return console
 
 
-def show(console: Console, parts: Iterable[Part], without: Sequence[str] = ()) -> None:
-    """Print `parts`, leaving out the columns named in `without`."""
+def show(console: Console, parts: Iterable[Part]) -> None:
     for part in parts:
         if isinstance(part, str):
             console.print(Text(printable(part)), soft_wrap=True)
@@ -84,20 +85,25 @@ def show(console: Console, parts: Iterable[Part], without: Sequence[str] = ()) -
             console.print(Text("\n" + printable(part.title), "bold"))
             if part.caption:
                 console.print(Text(printable(part.caption)))
-            table = RichTable(
-                box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1)
-            )
-            columns = part.shown(without)
-            for name, numbers, _ in columns:
-                table.add_column(
-                    Text(name), justify="right" if numbers else "left", overflow="fold"
-                )
-            for row in zip(*(cells for *_, cells in columns), strict=True):
-                table.add_row(*(Text(printable(cell.text), _STYLES[cell.tone]) for cell in row))
-            if columns:
-                console.print(table)
+            if part.shown():
+                console.print(_fitted(part, console.width))
             for note in part.notes:
                 console.print(Text(printable(note), "dim"))
+
+
+def _fitted(table: Table, width: int) -> RichTable:
+    for dropped in range(len(table.spare) + 1):
+        columns = table.shown(table.spare[:dropped])
+        widths = [max(len(name), *(len(c.text) for c in cells)) for name, _, cells in columns]
+        if sum(widths) + 2 * (len(columns) - 1) <= width:
+            break
+    fitted = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    for name, numbers, _ in columns:
+        justify: JustifyMethod = "right" if numbers else "left"
+        fitted.add_column(Text(name), justify=justify, overflow="fold", no_wrap=numbers)
+    for row in zip(*(cells for *_, cells in columns), strict=True):
+        fitted.add_row(*(Text(printable(cell.text), _STYLES[cell.tone]) for cell in row))
+    return fitted
 
 
 def plain_text(parts: Iterable[Part]) -> str:

@@ -17,6 +17,7 @@ def write_reports(run: Run, results_file: Path) -> list[Path]:
         tables.setting(run),
         tables.CONVENTIONS,
         *(tables.details(run, result) for result in results),
+        *tables.every_verdict(run),
     ]
     forms = {".md": document.markdown, ".html": document.web_page}
     for suffix, render in forms.items():

@@ -1,13 +1,17 @@
 """The figures of the HTML report."""
 
 import io
+import itertools
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from fusedformer.benchmarks.cases.model import NAIVE, OURS
@@ -16,7 +20,12 @@ from fusedformer.benchmarks.results import CaseResult, Measurement, Run
 from fusedformer.benchmarks.verdicts import fastest_peer
 
 _OUR_COLOUR, _PEER_COLOUR, _NAIVE_COLOUR = "#0b5cad", "#e08214", "#9aa0a6"
-_OTHER_COLOURS = ["#e08214", "#1b9e77", "#b2182b", "#7b3294", "#8c6d31", "#e377c2", "#17becf"]
+_PALETTE = [
+    *("#8c6d31", "#b2df8a", "#e08214", "#1b9e77", "#d7191c", "#7b3294", "#f781bf"),
+    *("#17becf", "#111111", "#bcbd22", "#fdbf6f", "#cab2d6", "#67001f"),
+]
+_MARKERS = "os^vD<>PX"
+_SINGLES = "single shapes"
 _STYLE = {
     "font.size": 9,
     "text.parse_math": False,
@@ -65,49 +74,91 @@ def _logarithmic(axes: Axes, sides: str, base: int = 10) -> None:
         getattr(axes, f"{side}axis").set_minor_formatter(NullFormatter())
 
 
-def _throughput(run: Run) -> Figure | None:
-    panels: dict[tuple[str, str], list[CaseResult]] = defaultdict(list)
+def _panels(run: Run) -> dict[tuple[str, str], list[CaseResult]]:
+    """By family and variant for each sweep over sizes; a family's other cases share one panel."""
+    variants: dict[tuple[str, str], list[CaseResult]] = defaultdict(list)
     for result in run.results:
-        options = result.case.options
         if any(row.device for row in _timed(result).values()) and result.case.family != "H1":
             variant = " ".join(
                 f"{name}={value}" if isinstance(value, int) else value
-                for name, value in options.items()
-                if name not in _SIZES
+                for name, value in result.case.options.items()
+                if name not in _SIZES and value != "op"
             )
-            panels[result.case.family, variant].append(result)
+            variants[result.case.family, variant].append(result)
+    panels: dict[tuple[str, str], list[CaseResult]] = defaultdict(list)
+    for (family, variant), results in sorted(variants.items()):
+        panels[family, variant if len(_curve(results)) > 1 else _SINGLES] += results
+    return dict(sorted(panels.items()))
+
+
+def _across(result: CaseResult) -> tuple[str, int]:
+    name = "length" if "length" in result.case.options else "width"
+    return name, result.case.sizes(name)[0]
+
+
+def _curve(results: list[CaseResult]) -> list[CaseResult]:
+    """One regular case per size. Odd sizes and much smaller inputs would only make it zigzag."""
+    usual = statistics.median(result.work["forward"].bytes for result in results)
+    regular = {
+        _across(result): result
+        for result in reversed(results)
+        if result.case.origin == "suite" and result.work["forward"].bytes > usual / 6
+    }
+    return [regular[size] for size in sorted(regular)]
+
+
+def _draw_panel(
+    axes: Axes, results: list[CaseResult], joined: bool, colours: dict[str, Any]
+) -> None:
+    # Decoding has FLOPs, but its target speaks of bandwidth.
+    training = results[0].last_stage == "training"
+    in_flops = training and results[0].work["training"].flops > 0
+
+    def points(name: str, cases: list[CaseResult]) -> Iterator[tuple[int, float]]:
+        for result in cases:
+            if row := _timed(result).get(name):
+                work = result.work[result.last_stage]
+                amount = work.flops / 1e12 if in_flops else work.bytes / 1e9
+                yield _across(result)[1], _rate(row, amount)
+
+    curve = _curve(results) if joined else []
+    rows = (row for result in results for row in _timed(result).values())
+    for name in {row.candidate: row for row in rows if row.candidate == OURS or row.role == "peer"}:
+        colour = colours.setdefault(name, _PALETTE[len(colours) % len(_PALETTE)])
+        ours = name == OURS
+        style: dict[str, Any] = {"c": colour, "ms": 4 + ours, "zorder": 2 + ours, "lw": 1.1 + ours}
+        if joinable := list(points(name, curve)):
+            axes.plot(*zip(*joinable, strict=True), "o-", **style)
+        if others := list(points(name, [result for result in results if result not in curve])):
+            axes.plot(*zip(*others, strict=True), "o", mfc="none" if joined else colour, **style)
+    _logarithmic(axes, "x", base=2)
+    sizes = [_across(result)[1] for result in results]
+    axes.set(
+        xlim=(min(sizes) / 1.6, max(sizes) * 1.6),
+        ylim=(0, axes.get_ylim()[1] * 1.08),
+        xlabel=_across(results[0])[0],
+        ylabel=f"{'TFLOP/s' if in_flops else 'GB/s'}, {'fwd+bwd' if training else 'forward'}",
+    )
+    axes.xaxis.set_major_formatter(
+        lambda size, _: f"{size / 1024:g}k" if size >= 1024 else f"{size:g}"
+    )
+
+
+def _throughput(run: Run) -> Figure | None:
+    panels = _panels(run)
     if not panels:
         return None
     columns = min(4, len(panels))
     rows = math.ceil(len(panels) / columns)
-    figure = Figure(figsize=(max(3.2 * columns, 7), 2.4 * rows + 0.7), layout="constrained")
-    colours = {OURS: _OUR_COLOUR, NAIVE: _NAIVE_COLOUR}
-    legend = {}
-    for index, ((family, variant), results) in enumerate(sorted(panels.items())):
+    figure = Figure(figsize=(max(3.2 * columns, 9), 2.4 * rows + 0.8), layout="constrained")
+    colours: dict[str, Any] = {OURS: _OUR_COLOUR, NAIVE: _NAIVE_COLOUR}
+    for index, ((family, variant), results) in enumerate(panels.items()):
         axes = figure.add_subplot(rows, columns, index + 1)
-        across = "length" if "length" in results[0].case.options else "width"
-        # Decoding has FLOPs, but its target speaks of bandwidth.
-        in_flops = "training" in results[0].work and results[0].work["training"].flops > 0
-        curves: dict[str, list[tuple[int, float]]] = defaultdict(list)
-        for result in results:
-            work = result.work[result.last_stage]
-            for name, row in _timed(result).items():
-                if name == OURS or row.role == "peer":
-                    rate = _rate(row, work.flops / 1e12 if in_flops else work.bytes / 1e9)
-                    curves[name].append((result.case.sizes(across)[0], rate))
-        for name, points in curves.items():
-            colour = colours.setdefault(name, _OTHER_COLOURS[(len(colours) - 2) % 7])
-            weight = {"linewidth": 2.2, "zorder": 3} if name == OURS else {"linewidth": 1.1}
-            line = axes.plot(*zip(*sorted(points), strict=True), "o-", c=colour, ms=4, **weight)
-            legend[printable(name)] = line[0]
-        _logarithmic(axes, "x", base=2)
-        sizes = [result.case.sizes(across)[0] for result in results]
-        axes.set_xlim(2 ** math.floor(math.log2(min(sizes)) - 0.01), 2 * max(sizes))
-        axes.set_ylim(0, axes.get_ylim()[1] * 1.08)
         axes.set_title(printable(f"{family}  {variant}"), loc="left", fontsize=9)
-        stage = "fwd+bwd" if "training" in results[0].work else "forward"
-        axes.set(xlabel=across, ylabel=f"{'TFLOP/s' if in_flops else 'GB/s'}, {stage}")
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=min(5, len(legend)))
+        _draw_panel(axes, results, variant != _SINGLES, colours)
+    keys = [Line2D([], [], c=c, marker="o", label=printable(name)) for name, c in colours.items()]
+    keys.append(Line2D([], [], c="#555", marker="o", mfc="none", lw=0, label="odd or small size"))
+    figure.legend(handles=keys, loc="outside lower center", ncols=5)
     return figure
 
 
@@ -146,14 +197,15 @@ def _roofline(run: Run) -> Figure | None:
     figure = Figure(figsize=(10, 5.5), layout="constrained")
     axes = figure.add_subplot()
     intensities = [work.flops / work.bytes for _, work in counted]
+    markers = dict(zip(sorted({r.case.family for r, _ in counted}), itertools.cycle(_MARKERS)))
     for (result, work), intensity in zip(counted, intensities, strict=True):
-        ours = _rate(_timed(result)[OURS], work.flops) / 1e12
-        axes.plot(intensity, ours, "o", c=_OUR_COLOUR, label=OURS, zorder=3)
-        label = printable(result.case.family)
-        axes.annotate(label, (intensity, ours), (5, -2), textcoords="offset points", fontsize=7)
+        ours, marker = _rate(_timed(result)[OURS], work.flops) / 1e12, markers[result.case.family]
+        axes.plot(
+            intensity, ours, marker, c=_OUR_COLOUR, zorder=3, label=printable(result.case.family)
+        )
         if peer := fastest_peer(result, result.last_stage):
             theirs = _rate(peer, work.flops) / 1e12
-            axes.plot(intensity, theirs, "o", c=_PEER_COLOUR, ms=4, label="fastest peer")
+            axes.plot(intensity, theirs, marker, c=_PEER_COLOUR, ms=4)
             axes.plot([intensity] * 2, [ours, theirs], c="#cfd8dc", lw=0.8, zorder=1)
     copy = run.ceilings.copy_bytes
     dtypes = sorted({result.case.word("dtype") for result, _ in counted})
@@ -165,5 +217,11 @@ def _roofline(run: Run) -> Figure | None:
     _logarithmic(axes, "xy")
     axes.set(xlabel="FLOPs per byte that must move", ylabel="TFLOP/s")
     legend = {label: line for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
-    axes.legend(legend.values(), legend, loc="lower right")
+    axes.legend(
+        legend.values(),
+        legend,
+        loc="lower right",
+        ncols=2,
+        title="Blue: fusedformer. Orange: the fastest peer.",
+    )
     return figure

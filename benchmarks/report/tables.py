@@ -2,12 +2,18 @@
 
 from collections import Counter, defaultdict
 
-from fusedformer.benchmarks.cases.model import NAIVE, Family
+from fusedformer.benchmarks.cases.model import NAIVE, OURS, Family
 from fusedformer.benchmarks.cases.suite import FAMILIES
 from fusedformer.benchmarks.report import units
 from fusedformer.benchmarks.report.document import Cell, Part, Table, Tone
 from fusedformer.benchmarks.results import Case, CaseResult, Measurement, Run, Work
-from fusedformer.benchmarks.verdicts import STAGE_NAMES, describe, fastest_peer, worst_first
+from fusedformer.benchmarks.verdicts import (
+    STAGE_NAMES,
+    Verdict,
+    describe,
+    fastest_peer,
+    worst_first,
+)
 
 REHEARSAL = (
     "REHEARSAL ON A CPU: tiny sizes, timed on the PyTorch path. These times say nothing about "
@@ -15,10 +21,12 @@ REHEARSAL = (
 )
 CONVENTIONS = (
     "Device time is one call within a replayed CUDA graph, on inputs rotated past L2; wall time is "
-    "one eager call. Times are medians, and ± is the interquartile range. FLOPs count visible "
-    "scores only: 4 x head dim each forward, 10 x backward. Error is the largest error against "
-    "float64, as a share of what the accuracy rule allows."
+    "one eager call. Times are medians, and ± is the interquartile range. 'vs peer' is the "
+    "speed-up over the fastest peer. FLOPs count visible scores only: 4 x head dim each forward, "
+    "10 x backward. Error is the largest error against float64, as a share of what the accuracy "
+    "rule allows."
 )
+_WORST_GAPS = 15
 _ORIGINS = {"suite": "", "odd": " (odd size)", "user": " (your shape)"}
 _OUTCOME_TONES: dict[str, Tone] = {"met": "good", "MISSED": "bad", "not judged": "faint"}
 
@@ -70,22 +78,37 @@ def problems(run: Run) -> list[Part]:
     return [table] if rows else []
 
 
-def summary(run: Run, most: int | None = None) -> list[Part]:
-    """Failures, then the targets with the worst gap first: all of them, or the first `most`."""
+def summary(run: Run) -> list[Part]:
+    """Failures, the widest gaps to the targets, and how each target fared."""
     parts = problems(run)
     if run.pending:
         parts.append(f"{len(run.pending)} of {len(run.plan)} cases have not run.")
     if run.kind != "measurement":
         return [REHEARSAL, *parts]
     verdicts = worst_first(run)
+    missed = [verdict for verdict in verdicts if verdict.outcome == "MISSED"]
+    gaps = _verdicts("Worst gaps", missed[:_WORST_GAPS])
     tally = Counter(verdict.outcome for verdict in verdicts)
-    table = Table(
-        "Targets, worst gap first",
-        ["case", "interface", "target", ">measured", "against", "result"],
-        caption=", ".join(f"{tally[outcome]} {outcome.lower()}" for outcome in _OUTCOME_TONES)
-        + ".",
-    )
-    for verdict in verdicts[:most]:
+    gaps.caption = ", ".join(f"{tally[word]} {word.lower()}" for word in _OUTCOME_TONES) + "."
+    targets = _by_target(verdicts)
+    if run.brief:
+        targets.notes.append(
+            "The quick run leaves out the peers that need torch.compile, so a target that is met "
+            "here may be missed under --suite standard."
+        )
+    return [*parts, gaps, targets]
+
+
+def every_verdict(run: Run) -> list[Part]:
+    if run.kind != "measurement":
+        return []
+    return [_verdicts("Every verdict, worst gap first", worst_first(run))]
+
+
+def _verdicts(title: str, verdicts: list[Verdict]) -> Table:
+    columns = ["case", "interface", "target", ">measured", "against", "result"]
+    table = Table(title, columns)
+    for verdict in verdicts:
         case, tone = verdict.result.case, _OUTCOME_TONES[verdict.outcome]
         table.rows.append(
             [
@@ -97,34 +120,45 @@ def summary(run: Run, most: int | None = None) -> list[Part]:
                 Cell(verdict.outcome, tone),
             ]
         )
-    if len(table.rows) < len(verdicts):
-        table.notes.append(f"The reports list the other {len(verdicts) - len(table.rows)}.")
-    if run.brief:
-        table.notes.append(
-            "The quick run leaves out the peers that need torch.compile, so a target that is met "
-            "here may be missed under --suite standard."
-        )
-    return [*parts, table]
+    return table
+
+
+def _by_target(verdicts: list[Verdict]) -> Table:
+    """One row for each family's target, over all of its cases."""
+    groups: dict[tuple[str, str], list[Verdict]] = defaultdict(list)
+    for verdict in verdicts:
+        if verdict.target in verdict.result.targets and verdict.candidate == OURS:
+            groups[verdict.result.case.family, describe(verdict.target)].append(verdict)
+    table = Table("Targets", ["id", "target", ">lowest", ">highest", "result"])
+    for (family, target), group in sorted(groups.items()):
+        ratios = [verdict.ratio for verdict in group if verdict.ratio is not None]
+        tally = Counter(verdict.outcome for verdict in group)
+        word = next(word for word in ("MISSED", "not judged", "met") if tally[word])
+        outcome = Cell(f"{word} in {tally[word]} of {len(group)}", _OUTCOME_TONES[word])
+        extremes = (units.ratio(pick(ratios, default=None)) for pick in (min, max))
+        table.rows.append([family, target, *extremes, outcome])
+    return table
 
 
 def details(run: Run, result: CaseResult) -> Table:
+    any_device = any(row.device for row in result.measurements)
     table = Table(
         heading(result.case),
         [
             *("pass", "candidate", ">device", ">wall", ">throughput", ">of ceiling", ">memory"),
-            *(">launches", ">vs best peer", ">vs naive", ">first call", ">error"),
+            *(">launches", ">vs peer", ">vs naive", ">first call", ">error"),
         ],
         caption=" ".join(filter(None, [result.failure, result.note])),
+        spare=["error", "first call", "of ceiling", *["wall"] * any_device, "launches", "vs naive"],
     )
     notes: dict[str, dict[str, None]] = defaultdict(dict)  # Who each note is about.
     for stage in result.work:
         rows = [row for row in result.measurements if row.stage == stage]
         rows.sort(key=lambda row: (not row.time, row.time.median if row.time else 0))
-        whole_model = not any(row.device for row in rows)
         for row in rows:
-            label = ("step" if whole_model else STAGE_NAMES[stage]) if row is rows[0] else ""
+            label = (STAGE_NAMES[stage] if any_device else "step") if row is rows[0] else ""
             name = Cell(row.candidate, "strong" if row.role == "ours" else "")
-            table.rows.append([label, name, *_figures(run, result, row, whole_model)])
+            table.rows.append([label, name, *_figures(run, result, row, not any_device)])
             for note in row.notes:
                 notes[note][row.candidate] = None
     table.notes = [f"{'; '.join(names)}: {note}" for note, names in notes.items()]
@@ -143,19 +177,13 @@ def setting(run: Run) -> Table:
     return Table("Setting", ["what", "value"], [list(fact) for fact in facts.items()])
 
 
-def _bound_by_flops(run: Run, result: CaseResult, work: Work) -> bool:
-    """Whether `work` lies right of the roofline's ridge."""
-    if run.ceilings is None:
-        return work.flops > 0
-    gemm = run.ceilings.gemm_flops[result.case.word("dtype")]
-    return work.flops / gemm > work.bytes / run.ceilings.copy_bytes
-
-
 def _figures(run: Run, result: CaseResult, row: Measurement, whole_model: bool) -> list[Cell | str]:
     error = units.share(row.error)
     if row.status != "ok" or row.time is None:
         status = Cell(row.status, "bad" if row.role == "ours" else "faint")
-        return [*(["", status] if whole_model else [status, ""]), *[""] * 7, error]
+        cells: list[Cell | str] = [*[""] * 9, error]
+        cells[1 if whole_model else 0] = status
+        return cells
     best = fastest_peer(result, row.stage)
     naive = [r for r in result.measurements if (r.candidate, r.stage) == (NAIVE, row.stage)]
     against_best, against_naive = (
@@ -184,15 +212,17 @@ def _figures(run: Run, result: CaseResult, row: Measurement, whole_model: bool) 
 
 
 def _throughput(run: Run, result: CaseResult, work: Work, seconds: float) -> tuple[str, str]:
-    """The rate, and its share of the ceiling that bounds this work."""
+    """The rate, and its share of whichever ceiling it is nearer to."""
     if work.tokens:
         return f"{units.digits(work.tokens / seconds)} tokens/s", ""
-    ceilings = run.ceilings
-    if _bound_by_flops(run, result, work):
-        rate, unit, name = work.flops / seconds, (1e12, "TFLOP/s"), "GEMM"
-        ceiling = ceilings and ceilings.gemm_flops[result.case.word("dtype")]
-    else:
-        rate, unit, name = work.bytes / seconds, (1e9, "GB/s"), "copy"
-        ceiling = ceilings and ceilings.copy_bytes
-    share = f"{units.share(rate / ceiling)} {name}" if ceiling else ""
-    return f"{units.digits(rate / unit[0])} {unit[1]}", share
+    flops, moved = work.flops / seconds, work.bytes / seconds
+    rate = f"{units.digits(moved / 1e9)} GB/s"
+    if work.flops and result.last_stage == "training":  # Decoding is all about bandwidth.
+        rate = f"{units.digits(flops / 1e12)} TFLOP/s"
+    if run.ceilings is None:
+        return rate, ""
+    share, ceiling = max(
+        (flops / run.ceilings.gemm_flops[result.case.word("dtype")], "GEMM"),
+        (moved / run.ceilings.copy_bytes, "copy"),
+    )
+    return rate, f"{units.share(share)} {ceiling}"

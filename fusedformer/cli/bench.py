@@ -110,6 +110,7 @@ def bench(
         return
 
     host = card.current()
+    path: Path | None
     if resume:
         run, path = session.reopen(resume, host), resume
     else:

@@ -33,7 +33,7 @@ def tune(
     ] = None,
     timeout: Annotated[
         float, Option(min=1, help="Seconds after which one candidate counts as hung.")
-    ] = 60,
+    ] = 30,
     shipped: Annotated[
         bool, Option("--shipped", help="Write the package's own table, not the one in your cache.")
     ] = False,

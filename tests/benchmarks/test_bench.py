@@ -1,0 +1,144 @@
+"""`fusedformer bench` and `pytest benchmarks`, end to end."""
+
+import dataclasses
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fusedformer.benchmarks import results, session
+from fusedformer.benchmarks.cases.suite import FAMILIES
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_with_no_arguments_it_checks_every_kernel_and_both_models(cli, launches):
+    outcome = cli("bench")
+    assert outcome.exit_code == 0, outcome.output
+    assert "14 of 14 checks passed. Timing needs a GPU" in outcome.output
+    assert "model=gpt" in outcome.output
+    assert "model=encoder-decoder" in outcome.output
+    names = " ".join({launch.name for launch in launches})
+    for word in ("attention_forward", "attention_backward", "bias", "norm", "rope", "loss"):
+        assert word in names
+    assert not list(Path().iterdir())
+
+
+def test_a_failed_check_exits_with_1(cli, toy):
+    outcome = cli("bench", "toy", "--shape", "ours=scaled")
+    assert outcome.exit_code == 1
+    assert re.search(r"FAILED.*wrong.*0 of 1 checks passed", outcome.output, re.S)
+
+
+def test_list(cli):
+    listing = cli("bench", "--list").output
+    assert all(re.search(rf"{f.id} +{f.name}", listing) for f in FAMILIES.values())
+    assert "1.05x SDPA cuDNN" in listing
+
+
+def test_a_rehearsal_of_the_users_own_shape_is_labelled_everywhere(cli):
+    options = ["--shape", "rows=3,width=40", "--dtype", "fp16", "--name", "[red]mine"]
+    outcome = cli("bench", "norm", "--rehearse", "--suite", "quick", *options)
+    assert outcome.exit_code == 0
+    assert "rows=3 width=40 kind=layer dtype=fp16 (your shape)" in outcome.output
+    files = sorted(Path("fusedformer-results").iterdir())
+    assert [(path.name[:9], path.suffix) for path in files] == [
+        ("rehearsal", suffix) for suffix in (".html", ".json", ".md")
+    ]
+    for text in (outcome.output, files[0].read_text(), files[2].read_text()):
+        assert "REHEARSAL ON A CPU" in text
+        assert "MISSED" not in text
+    run = results.load(files[1])
+    assert (run.kind, run.name) == ("rehearsal", "[red]mine")
+    assert {"card", "torch", "triton", "commit"} <= set(run.environment)
+    assert cli("compare", files[1], files[1]).exit_code == 0
+
+
+def test_an_interrupted_run_keeps_its_results_and_resumes(cli, toy, monkeypatch):
+    def interrupted(*arguments):
+        yield next(run_cases(*arguments))
+        raise KeyboardInterrupt
+
+    run_cases = session.run_cases
+    with monkeypatch.context() as patch:
+        patch.setattr(session, "run_cases", interrupted)
+        outcome = cli("bench", "toy", "--rehearse", "--output", "my run.json")
+    assert outcome.exit_code != 0
+    assert "fusedformer bench --resume 'my run.json'" in outcome.output
+    assert "1 of 2 cases have not run" in Path("my run.md").read_text()
+    first = results.load(Path("my run.json")).results
+
+    assert cli("bench", "--resume", "my run.json").exit_code == 0
+    run = results.load(Path("my run.json"))
+    assert (run.results[:1], len(run.results), run.pending) == (first, 2, [])
+
+    Path("my run.md").unlink()
+    cli("bench", "--report", "my run.json")
+    assert "rows=5" in Path("my run.md").read_text()
+
+
+def test_a_run_is_neither_overwritten_nor_resumed_elsewhere(cli, toy):
+    start = "bench", "toy", "--rehearse", "--budget", 0, "--output", "run.json"
+    assert "2 of 2 cases have not run" in cli(*start).output
+    with pytest.raises(ValueError, match=r"run\.json exists"):
+        cli(*start)
+    run = results.load(Path("run.json"))
+    run.environment["card"] = "Another"
+    results.save(run, Path("run.json"))
+    with pytest.raises(ValueError, match="started with card Another"):
+        cli("bench", "--resume", "run.json")
+
+
+def test_a_family_without_its_package_says_so(cli, toy, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "M5", dataclasses.replace(FAMILIES["M5"], needs="not_installed"))
+    outcome = cli("bench", "toy", "M5")
+    assert outcome.exit_code == 0
+    assert "M5 is left out: it needs `pip install not_installed`" in outcome.output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ("A9", r"no benchmark family 'A9'. Choose from A1 \(padded\)"),
+        ("--dtype fp16", "need a family"),
+        ("A7 --shape 777", "Expected name=value"),
+        ("A7 --shape width=3", "A7 has no option 'width'. Its options are batch"),
+        ("A7 --shape length=0", "positive whole number"),
+        ("A7 --shape length=-4", "positive whole number"),
+        ("A7 --shape mask=some", "one of causal, full"),
+        ("A8 --shape heads=5", "kv_heads to divide"),
+        ("A7 --shape head_dim=300", "256"),
+        ("M1 --dtype fp16", "one of bf16, fp32"),
+        ("M5 --suite quick", "Use --suite standard"),
+        ("--kernels hopper", "compute capability 9.0"),
+        ("--output run.json", "no results to write without a GPU"),
+        ("A1 --resume run.json", "take the cases"),
+        ("N1 --rehearse --output benchmarks/results", "only results measured on a GPU"),
+    ],
+)
+def test_bad_input_says_what_to_do(cli, arguments, said):
+    with pytest.raises(ValueError, match=said):
+        cli("bench", *arguments.split())
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.slow
+def test_pytest_runs_the_same_cases_and_stores_no_rehearsal(tmp_path):
+    def run(*options):
+        command = [sys.executable, "-m", "pytest", "benchmarks", "-k", "N2", *options]
+        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+
+    done = run("-p", "no:cacheprovider")
+    assert done.returncode == 0, done.stdout
+    assert re.search(r"N2 rows=9 .*training \(REHEARSAL\).*ATen", done.stdout, re.S)
+    assert "not stored" in run("--benchmark-save=mine", f"--benchmark-storage={tmp_path}").stderr
+
+
+@pytest.mark.gpu
+def test_a_measurement_in_a_child_process(cli):
+    assert cli("bench", "N2", "--suite", "quick", "--output", "run.json").exit_code == 0
+    run = results.load(Path("run.json"))
+    assert run.kind == "measurement"
+    assert 1e11 < run.ceilings.copy_bytes < 2e13

@@ -1,0 +1,177 @@
+"""`tune`: its choices on a kernel that misbehaves to order, then the real kernels."""
+
+import math
+from pathlib import Path
+
+import pytest
+
+from fusedformer.benchmarks import card, tune
+from fusedformer.benchmarks.cases import suite
+from fusedformer.benchmarks.results import Timing
+from fusedformer.benchmarks.workers import Lost
+from fusedformer.kernels import tiles
+from fusedformer.kernels.tiles import Tiles, Tunable
+from tests.benchmarks import stand_ins
+
+DEFAULT, FAST, NEAR, WRONG, SPILLS, TOO_BIG, BROKEN = (Tiles(n, 1, 1, 1) for n in range(1, 8))
+HANGING = [Tiles(n, 1, 1, 1, "hopper") for n in range(1, 5)]
+SECONDS = {DEFAULT: 1.0, FAST: 0.5, NEAR: 0.99, WRONG: 0.1}
+
+
+class HungError(Exception):
+    pass
+
+
+class InThisProcess:
+    def __init__(self, jobs, limit):
+        pass
+
+    def map(self, function, tasks, until):
+        try:
+            return [function(task) for task in tasks]
+        except HungError:
+            return [Lost("hung: nothing for 30 s")]
+
+    def close(self):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def _own_tables(monkeypatch, tmp_path):
+    monkeypatch.setenv("FUSEDFORMER_CACHE", str(tmp_path / "cache"))
+    tiles.reload_tables()
+    yield
+    tiles.reload_tables()
+
+
+@pytest.fixture
+def search(monkeypatch, toy):
+    """Search the given candidates; returns the finding, the tunable and the tiles that ran."""
+
+    def run(*candidates):
+        tunable, ran, clock = Tunable("toy", lambda *_: DEFAULT, lambda *_: candidates), [], [0.0]
+
+        def kernel(x):
+            chosen = tunable.tiles(90, "variant")
+            ran.append(chosen)
+            if chosen in HANGING:
+                raise HungError
+            clock[0] += SECONDS[chosen]
+            return stand_ins.formula(x) * (1.01 if chosen == WRONG else 1.0)
+
+        def seconds(self, call):
+            start = clock[0]
+            call()
+            return clock[0] - start
+
+        outcomes = {
+            SPILLS: tune.Resources(True, 8),
+            TOO_BIG: tune.Resources(False, 0),
+            BROKEN: "no",
+        }
+        monkeypatch.setitem(stand_ins.BEHAVIOURS, "fused", kernel)
+        monkeypatch.setattr(card.Host, "wall_seconds", seconds)
+        monkeypatch.setattr(tune, "Pool", InThisProcess)
+        monkeypatch.setattr(tune, "_built", {})
+        monkeypatch.setattr(
+            tune, "compile_entry", lambda entry: outcomes.get(entry.tiles, tune.Resources(True, 0))
+        )
+        searches = tune.find_searches([toy.case({}), toy.case({"rows": 5})], 90)
+        (finding,) = tune.run_searches(searches, jobs=1, limit=30, budget=math.inf, report=print)
+        return finding, tunable, ran
+
+    return run
+
+
+def test_the_fastest_correct_tiles_reach_the_launcher(search):
+    finding, tunable, ran = search(WRONG, SPILLS, TOO_BIG, BROKEN, *HANGING, NEAR, FAST)
+    assert finding.reasons == {
+        "wrong": 1,
+        "spills": 1,
+        "does not fit": 1,
+        "does not compile": 1,
+        "hung": 2,
+        "skipped": 2,
+    }
+    assert not {SPILLS, TOO_BIG, BROKEN, *HANGING[2:]} & set(ran)
+    assert tune.store(finding, tiles.user_table(90), {"card": "Invented"})
+    assert tunable.tiles(90, "variant") == FAST
+
+
+def test_a_gain_within_the_noise_stores_nothing(search):
+    finding, _, _ = search(NEAR)
+    assert finding.best == DEFAULT
+    assert not tune.store(finding, tiles.user_table(90), {})
+    assert not tiles.user_table(90).exists()
+    finding.times[NEAR] = Timing(0.9, 0.2, 9)
+    assert finding.best == DEFAULT
+
+
+def test_stored_tiles_that_turn_out_wrong_give_way_to_the_default(search):
+    tiles.update_table(tiles.user_table(90), {"toy": {"variant": WRONG}}, {})
+    finding, tunable, _ = search()
+    assert tune.store(finding, tiles.user_table(90), {})
+    assert tunable.tiles(90, "variant") == DEFAULT
+
+
+def test_the_suite_reaches_each_kernel_once_per_variant():
+    searches = tune.find_searches(suite.plan(suite.select(["A", "N", "R"]), "quick"), 90)
+    keys = [(search.kernel, search.variant) for search in searches]
+    assert len(keys) == len(set(keys))
+    assert {kernel for kernel, _ in keys} >= {
+        *("attention_forward", "attention_decode", "attention_backward_short"),
+        *("attention_backward_keys", "attention_backward_bias"),
+        *("norm_forward", "norm_backward", "rope"),
+    }
+
+
+@pytest.mark.slow
+def test_real_tiles_are_screened_by_compiling_them():
+    plan = suite.plan(suite.select(["A8"]), "quick")
+    (search,) = tune.find_searches(plan, 86, "attention_decode")
+    assert tune.compile_entry(tune.Entry(search, search.default)) == tune.Resources(True, 0)
+    assert not tune.compile_entry(tune.Entry(search, Tiles(16, 128, 8, 5))).fits
+    assert tune.compile_entry(tune.Entry(search, Tiles(16, 128, 1, 1))).spilled_bytes
+    assert "power of 2" in tune.compile_entry(tune.Entry(search, Tiles(16, 48, 4, 1)))
+
+
+def test_a_rehearsal_in_child_processes_writes_nothing(cli):
+    options = ["--rehearse", "--shape", "pairing=half", "--candidates", 2, "--jobs", 1]
+    outcome = cli("tune", "rope", *options)
+    assert outcome.exit_code == 0
+    assert "Searched 1 of 1 variants. REHEARSAL" in outcome.output
+    assert "none works" not in outcome.output
+    assert not list(Path().iterdir())
+
+
+def test_the_budget_ends_the_search(cli):
+    assert "Searched 0 of" in cli("tune", "rope", "--rehearse", "--budget", 0).output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ("", "Tuning needs a GPU"),
+        ("M1 --rehearse", "single ops"),
+        ("R1 --rehearse --kernel nothing", "no tunable kernel"),
+    ],
+)
+def test_bad_input_says_what_to_do(cli, arguments, said):
+    with pytest.raises(ValueError, match=said):
+        cli("tune", *arguments.split())
+
+
+def test_a_damaged_table_is_named_and_kept(cli):
+    path = tiles.user_table(90)
+    path.parent.mkdir()
+    path.write_text("{")
+    with pytest.raises(ValueError, match=r"tile table .*sm90\.json"):
+        cli("tune", "--rehearse")
+    assert path.read_text() == "{"
+
+
+@pytest.mark.gpu
+def test_on_the_card(cli):
+    outcome = cli("tune", "R1", "--candidates", 3)
+    assert outcome.exit_code == 0
+    assert "Searched 1 of 1" in outcome.output
