@@ -29,6 +29,12 @@ class Recomputed(NamedTuple):
 
 
 @triton.jit
+def through_dropout(values: tl.tensor, keep: tl.tensor, rules: Rules) -> tl.tensor:
+    """Probabilities on their way forward, or their gradient on its way back."""
+    return values * tl.where(keep, rules.dropout.rescale, 0.0)
+
+
+@triton.jit
 def recompute(
     dots: tl.tensor,
     d_weights: tl.tensor,
@@ -47,8 +53,8 @@ def recompute(
     weights = probabilities
     if rules.dropout is not None:
         keep = survivors(scores, rules.dropout, sequence, head, queries, keys, MASKED)
-        factors = tl.where(keep, rules.dropout.rescale, 0.0)
-        weights, d_weights = probabilities * factors, d_weights * factors
+        weights = through_dropout(probabilities, keep, rules)
+        d_weights = through_dropout(d_weights, keep, rules)
     return Recomputed(scores, probabilities, weights, d_weights)
 
 

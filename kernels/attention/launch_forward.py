@@ -9,6 +9,7 @@ from fusedformer.kernels.attention.forward import (
     attention_forward,
     attention_merge_splits,
 )
+from fusedformer.kernels.attention.hopper import selection as hopper
 from fusedformer.kernels.attention.operands import padded_width
 from fusedformer.kernels.attention.plan import Plan, empty_like_heads, plain
 from fusedformer.kernels.attention.problem import Problem
@@ -39,7 +40,8 @@ def run_forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
         _decode(plan, out, statistics)
     else:
         plan = Plan(problem)
-        _attend(plan, out, statistics)
+        if not hopper.try_forward(plan, out, statistics):
+            _attend(plan, out, statistics)
     plan.fill_unused(out)
     return out, lse, saved
 

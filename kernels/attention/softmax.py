@@ -94,14 +94,21 @@ def finish_softmax(
 
 
 @triton.jit
+def folded_probabilities(scores: tl.tensor, shift: tl.tensor, rules: Rules) -> tl.tensor:
+    """The softmax under `rules.fold`, from each row's saved number."""
+    return tl.exp2(scores * rules.fold - shift)
+
+
+@triton.jit
 def probabilities_of(
     scores: tl.tensor, saved: tl.tensor, rules: Rules, rows: tl.tensor, exists: tl.tensor
 ) -> tl.tensor:
     """Rebuild the softmax of a tile, given its `tile_rows`. Missing rows give zeros."""
     if rules.fold is not None:
-        exponent = scores * rules.fold - spread(tl.load(saved + rows, exists, float("inf")), scores)
+        shift = spread(tl.load(saved + rows, exists, float("inf")), scores)
+        probabilities = folded_probabilities(scores, shift, rules)
     else:
         peak = spread(tl.load(saved + 2 * rows, exists, float("inf")), scores)
         log_total = spread(tl.load(saved + 2 * rows + 1, exists, 0.0), scores)
-        exponent = (scores - peak) * LOG2E - log_total
-    return tl.exp2(exponent)
+        probabilities = tl.exp2((scores - peak) * LOG2E - log_total)
+    return probabilities

@@ -1,0 +1,137 @@
+"""The host side of both passes: TMA descriptors, work buffers, register budgets and launches."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedformer.kernels.attention.gradients import RowBuffers
+from fusedformer.kernels.attention.hopper import queries
+from fusedformer.kernels.attention.hopper.backward import attention_hopper_backward
+from fusedformer.kernels.attention.hopper.forward import attention_hopper_forward
+from fusedformer.kernels.attention.hopper.language import TensorDescriptor, gl
+from fusedformer.kernels.attention.hopper.selection import tma_accepts
+from fusedformer.kernels.attention.plan import Plan, plain
+from fusedformer.kernels.attention.softmax import Statistics
+from fusedformer.kernels.backend import multiprocessors
+from fusedformer.kernels.launch import ceil_div, launch
+from fusedformer.kernels.tiles import Tiles
+
+_PART = 64
+
+
+@functools.cache
+def _layout(swizzle: int, bits: int, rank: int) -> Any:
+    return gl.NVMMASharedLayout(swizzle, bits, rank)
+
+
+def _blocks(tensor: Tensor, rows: int = _PART) -> Any:
+    """The descriptor by which TMA moves `rows` rows of one head of a `[B, H, L, D]`."""
+    shape, width = list(tensor.shape), tensor.shape[3]
+    # An axis of size 1 may have any stride in PyTorch, but not in TMA.
+    strides = [
+        step if size > 1 else width for size, step in zip(shape, tensor.stride(), strict=True)
+    ]
+    return TensorDescriptor(tensor, shape, strides, [1, 1, rows, width], _layout(128, 16, 4))
+
+
+def _is_uneven(plan: Plan) -> bool:
+    """Whether jobs differ in length, so that programs should claim them as they go."""
+    return plan.variant.banded or plan.problem.mask is not None
+
+
+def _launch_persistent(
+    kernel: Any,
+    plan: Plan,
+    tensors: tuple[Any, ...],
+    heads: int,
+    tiles: int,
+    consumers: int,
+    **constants: Any,
+) -> None:
+    jobs = plan.problem.samples * heads * tiles
+    # The warpgroups start with equal shares of the register file, then the producer's gives way.
+    share = 512 // (consumers + 1) // 8 * 8
+    producer = 32 if consumers == 3 else 40
+    launch(
+        kernel,
+        (min(jobs, multiprocessors(plan.device)),),
+        plan.device,
+        *(*tensors, plan.batch, plan.rules, *plan.sizes(tiles), jobs),
+        REGISTERS=share + (share - producer) // consumers,
+        PRODUCER_REGISTERS=producer,
+        maxnreg=share,
+        **constants,
+    )
+
+
+def forward(plan: Plan, tiles: Tiles, out: Tensor, statistics: Statistics) -> None:
+    """Fill `out` and the statistics, exactly as the portable kernel lays them out."""
+    q, k, v = plan.problem[:3]
+    count, consumers = ceil_div(plan.q_rows, tiles.rows), tiles.rows // _PART
+    claimed = q.new_zeros(1, dtype=torch.int32) if _is_uneven(plan) else None
+    inputs = (_blocks(q), _blocks(k, tiles.columns), _blocks(v, tiles.columns))
+    _launch_persistent(
+        attention_hopper_forward,
+        plan,
+        (*inputs, _blocks(out), statistics, claimed),
+        plan.heads,
+        count,
+        consumers,
+        CONSUMERS=consumers,
+        STAGES=tiles.stages,
+    )
+
+
+def backward(
+    plan: Plan,
+    tiles: Tiles,
+    out: Tensor,
+    d_out: Tensor,
+    buffers: RowBuffers,
+    gradients: list[Tensor],
+) -> None:
+    """Fill dQ, dK and dV, which `gradients` starts with, and `buffers.delta` if it is there."""
+    dq, dk, dv = gradients[:3]
+    if not tma_accepts(d_out):
+        d_out = d_out.clone(memory_format=torch.contiguous_format)
+    count = plan.problem.samples * plan.heads * ceil_div(plan.q_rows, tiles.rows)
+    per_tile = queries.field_count(plan.rules.dropout is not None) * tiles.rows
+    fields = out.new_empty(count * per_tile, dtype=torch.int32)
+    rows, columns = queries.BLOCK_SHAPE
+    sums = out.new_empty((count * 2 * rows, columns), dtype=torch.float32)
+    claimed = fields.new_empty(1) if _is_uneven(plan) else None
+
+    launch(
+        queries.attention_hopper_prepare,
+        (count,),
+        plan.device,
+        *(plain(out), plain(d_out), buffers, fields, sums, claimed),
+        *(plan.batch, plan.rules, plan.q_rows),
+        ROWS=tiles.rows,
+        warps=8,
+    )
+    _launch_persistent(
+        attention_hopper_backward,
+        plan,
+        (
+            *map(_blocks, (*plan.problem[:3], d_out)),
+            TensorDescriptor.from_tensor(fields, [_PART], _layout(0, 32, 1)),
+            TensorDescriptor.from_tensor(sums, [rows, columns], _layout(128, 32, 2)),
+            *(_blocks(dk), _blocks(dv), claimed),
+        ),
+        plan.kv_heads,
+        ceil_div(plan.k_rows, tiles.columns),
+        consumers=2,
+        PARTS=tiles.rows // _PART,
+        STAGES=tiles.stages,
+    )
+    launch(
+        queries.attention_hopper_finish,
+        (count,),
+        plan.device,
+        *(sums, plain(dq), plan.batch, plan.rules.scale, plan.q_rows),
+        ROWS=tiles.rows,
+        warps=8,
+    )

@@ -1,0 +1,111 @@
+"""The plain Triton kernels before and after the backward kernel, and the buffers between them.
+
+Both buffers hold whole tiles of queries, so that TMA moves them in fixed blocks:
+
+- `fields`, int32 `[tile, field, query]`: the bits of what the kernel needs to know of each query.
+- `sums`, fp32 `[tile, 2, 128, 32]`: dQ, as two blocks of 64 by 64 in thread order.
+"""
+
+from fusedformer.kernels.attention.gradients import RowBuffers, complete_delta
+from fusedformer.kernels.attention.operands import Source, load_queries, store_queries
+from fusedformer.kernels.attention.scores import Rules
+from fusedformer.kernels.attention.sequences import Batch, Sequence, locate, row_index
+from fusedformer.kernels.dropout import row_keys
+from fusedformer.kernels.language import tl, triton
+
+SHIFT, DELTA, MULTIPLIER, ADDEND = map(tl.constexpr, range(4))
+BLOCK_SHAPE = (128, 32)
+TILE_ELEMENTS = tl.constexpr(2 * 64 * 64)
+
+
+@triton.constexpr_function
+def field_count(dropout: bool) -> int:
+    return 4 if dropout else 2
+
+
+@triton.jit
+def tile_number(
+    batch: Batch, sequence: Sequence, head: tl.tensor, tile: tl.tensor, ROWS: tl.constexpr
+) -> tl.tensor:
+    """Where a tile of queries is on the buffers' first axis."""
+    return (sequence.sample * batch.heads + head) * ((sequence.q_len + ROWS - 1) // ROWS) + tile
+
+
+@triton.jit
+def in_thread_order(block: tl.tensor) -> tl.tensor:
+    """Renumber a wgmma accumulator so that neighbouring threads hold neighbouring 16 bytes.
+
+    No value moves, and the stores to shared memory become wide and free of bank conflicts.
+    """
+    # Rows are (warp, register, lane), and columns (register, lane, register).
+    digits = block.reshape(4, 2, 8, 8, 4, 2)
+    return digits.permute(3, 0, 2, 4, 1, 5).reshape(128, 32)
+
+
+@triton.jit
+def _in_matrix_order(blocks: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """Undo `in_thread_order` for a tile's two blocks, which lie side by side if it has 64 rows."""
+    digits = blocks.reshape(2, 8, 4, 8, 4, 2, 2)
+    if ROWS == 64:
+        digits = digits.permute(2, 5, 3, 0, 1, 4, 6)
+    else:
+        digits = digits.permute(0, 2, 5, 3, 1, 4, 6)
+    return digits.reshape(ROWS, TILE_ELEMENTS // ROWS)
+
+
+@triton.jit
+def _own_tile(
+    batch: Batch, q_rows: int, ROWS: tl.constexpr
+) -> tuple[Sequence, tl.tensor, tl.tensor]:
+    """The sequence, the head and the first query of the tile whose number is the program's."""
+    tiles = tl.cdiv(q_rows, ROWS)
+    pair, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    return locate(batch, pair // batch.heads, q_rows, 0, 0), pair % batch.heads, tile * ROWS
+
+
+@triton.jit(do_not_specialize=["q_rows"])
+def attention_hopper_prepare(
+    out: Source,
+    d_out: Source,
+    buffers: RowBuffers,
+    fields: tl.tensor,
+    sums: tl.tensor,
+    claimed: tl.tensor | None,
+    batch: Batch,
+    rules: Rules,
+    q_rows: int,
+    ROWS: tl.constexpr,
+) -> None:
+    """Fill one tile's fields, and clear its sums."""
+    DIM: tl.constexpr = TILE_ELEMENTS // ROWS
+    sequence, head, first = _own_tile(batch, q_rows, ROWS)
+    number = tl.cast(tl.program_id(0), tl.int64)
+    lanes = tl.arange(0, ROWS)
+    out_tile = load_queries(out, sequence, head, first, lanes, DIM)
+    d_out_tile = load_queries(d_out, sequence, head, first, lanes, DIM)
+    products = tl.sum(out_tile.to(tl.float32) * d_out_tile.to(tl.float32), 1)
+    delta = complete_delta(products, buffers, sequence, head, first + lanes)
+    rows, exists = row_index(sequence, head, first + lanes), first + lanes < q_rows
+    shift = tl.load(buffers.saved + rows, exists, float("inf"))
+
+    fields += number * field_count(rules.dropout is not None) * ROWS + lanes
+    tl.store(fields + SHIFT * ROWS, shift.to(tl.int32, bitcast=True))
+    tl.store(fields + DELTA * ROWS, delta.to(tl.int32, bitcast=True))
+    if rules.dropout is not None:
+        keys = row_keys(rules.dropout, rows, exists)
+        tl.store(fields + MULTIPLIER * ROWS, keys.multiplier)
+        tl.store(fields + ADDEND * ROWS, keys.addend)
+    tl.store(sums + number * TILE_ELEMENTS + tl.arange(0, TILE_ELEMENTS), 0.0)
+    if claimed is not None:
+        tl.store(claimed, 0, number == 0)
+
+
+@triton.jit(do_not_specialize=["q_rows"])
+def attention_hopper_finish(
+    sums: tl.tensor, dq: Source, batch: Batch, scale: float, q_rows: int, ROWS: tl.constexpr
+) -> None:
+    """One tile of dQ from its sums."""
+    sequence, head, first = _own_tile(batch, q_rows, ROWS)
+    sums += tl.cast(tl.program_id(0), tl.int64) * TILE_ELEMENTS
+    tile = _in_matrix_order(tl.load(sums + tl.arange(0, TILE_ELEMENTS)), ROWS) * scale
+    store_queries(dq, sequence, head, first, tl.arange(0, ROWS), tile, TILE_ELEMENTS // ROWS)
