@@ -16,8 +16,8 @@ R = TypeVar("R")
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def _traced(first: object) -> bool:
-    """Whether the call is being compiled, or made on a fake, functional or other wrapper tensor."""
+def is_traced(first: object) -> bool:
+    """Whether a call is compiled, or made on a fake, functional or other wrapper tensor."""
     return torch.compiler.is_compiling() or type(first) not in _PLAIN
 
 
@@ -42,7 +42,7 @@ def opaque(
     op = _register(name, launcher, allocate, schema)
 
     def call(*args: Any) -> Any:
-        return op(*args) if _traced(args[0]) else cast(Any, launcher)(*args)
+        return op(*args) if is_traced(args[0]) else cast(Any, launcher)(*args)
 
     return cast(Callable[P, R], call)
 
@@ -76,7 +76,7 @@ def differentiable(
     function: Any = type(f"fused_{name}", (torch.autograd.Function,), methods)
 
     def call(*args: Any) -> Any:
-        if _traced(args[0]):
+        if is_traced(args[0]):
             return op(*args)
         if torch.is_grad_enabled():
             for arg in args:

@@ -14,7 +14,7 @@ from fusedformer.kernels.attention.problem import (
     Problem,
 )
 from fusedformer.kernels.dropout import dropout_factors
-from fusedformer.kernels.op import differentiable, naive_gradients, opaque
+from fusedformer.kernels.op import differentiable, is_traced, naive_gradients, opaque
 from fusedformer.kernels.reference import attention as reference
 from fusedformer.kernels.rope.tables import RopeTables
 
@@ -87,7 +87,11 @@ def _backward(
         )
     else:
         needs_bias, needs_sinks = ctx.needs_input_grad[3:DIFFERENTIABLE]
-        found = _backward_op(*arguments, out, lse, saved, d_out, d_lse, needs_bias, needs_sinks)
+        extras = (out, lse, saved, d_out, d_lse, needs_bias, needs_sinks)
+        if is_traced(d_out) or is_traced(out):
+            found = _backward_op(*arguments, *extras)
+        else:
+            found = run_backward(Problem(*arguments), *extras, not (needs_bias or needs_sinks))
         gradients = [*found[:3], found[3] if needs_bias else None]
         gradients.append(found[-1] if needs_sinks else None)
     return (*gradients, *[None] * (_FIELDS - DIFFERENTIABLE))

@@ -12,6 +12,7 @@ from fusedformer.kernels.attention.backward import (
 )
 from fusedformer.kernels.attention.bias_gradient import attention_backward_bias
 from fusedformer.kernels.attention.gradients import RowBuffers
+from fusedformer.kernels.attention.hopper import selection as hopper
 from fusedformer.kernels.attention.operands import ABSENT, Source, operand
 from fusedformer.kernels.attention.plan import Plan, broadcast_strides, empty_like_heads, plain
 from fusedformer.kernels.attention.problem import Problem
@@ -28,6 +29,20 @@ def allocate_backward(problem: Problem, needs_bias: bool, needs_sinks: bool) -> 
     return gradients
 
 
+def _joined_gradients(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    """If the inputs are the thirds of one projection's rows, gradients that are laid out alike.
+
+    The backward pass of the split can then hand on the whole buffer, without a copy.
+    """
+    batch, heads, length, dim = q.shape
+    width = heads * dim
+    for index, x in enumerate((q, k, v)):
+        third = x.storage_offset() == q.storage_offset() + index * width
+        if not third or x.shape != q.shape or x.stride()[1:] != (dim, 3 * width, 1):
+            return []
+    return list(q.new_empty((batch, length, 3, heads, dim)).permute(2, 0, 3, 1, 4).unbind())
+
+
 def run_backward(
     problem: Problem,
     out: Tensor,
@@ -37,9 +52,12 @@ def run_backward(
     d_lse: Tensor | None,
     needs_bias: bool,
     needs_sinks: bool,
+    may_share: bool = False,
 ) -> list[Tensor]:
+    """The gradients of `allocate_backward`. A registered op's results may not share memory."""
     plan = Plan(problem)
-    gradients = allocate_backward(problem, needs_bias, needs_sinks)
+    gradients = _joined_gradients(*problem[:3]) if may_share else []
+    gradients = gradients or allocate_backward(problem, needs_bias, needs_sinks)
     dq, dk, dv = gradients[:3]
     if d_out.stride(3) != 1:
         # Each of its tiles is read many times, and these would be read element by element.
@@ -66,7 +84,7 @@ def run_backward(
     q = plan.q
     if one_tile:
         _keys_pass(plan, (q, plan.k, plan.v, incoming, dq_target, *targets, whole_bias, buffers))
-    else:
+    elif not hopper.try_backward(plan, out, d_out, buffers, gradients):
         rotated_q = ABSENT if plan.angles is None else plain(torch.empty_like(dq))
         inputs = (q, plan.k, plan.v, plain(out), incoming)
         _queries_pass(plan, (*inputs, dq_target, rotated_q, whole_bias, buffers))

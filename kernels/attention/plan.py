@@ -14,7 +14,7 @@ from fusedformer.kernels.attention.tile_table import SHORT, Variant, length_clas
 from fusedformer.kernels.attention.unused import Packed, attention_fill_unused
 from fusedformer.kernels.backend import architecture
 from fusedformer.kernels.dropout import describe_dropout
-from fusedformer.kernels.language import tl
+from fusedformer.kernels.language import tl, triton
 from fusedformer.kernels.launch import ceil_div, launch
 from fusedformer.kernels.reference.attention import HIDDEN_SCORE
 from fusedformer.kernels.rope.rotation import describe_angles
@@ -101,7 +101,8 @@ class Plan:
             length_class(self.max_k),
             p.behind is not None or p.ahead is not None,
             pair_bytes,
-            bool(rules.dropout or rules.softcap or rules.slopes or self.angles),
+            bool(rules.dropout or rules.softcap or rules.slopes),
+            self.angles is not None,
         )
 
     def runs(self, walked: int) -> str:
@@ -119,20 +120,27 @@ class Plan:
     def launch(
         self, kernel: Any, grid: tuple[int, ...], tiles: Tiles, *args: Any, **constants: Any
     ) -> None:
-        launch(
-            kernel,
-            grid,
-            self.device,
-            *args,
-            DIM=self.dim,
-            VALUE_DIM=self.value_dim,
-            ROWS=tiles.rows,
-            COLUMNS=tiles.columns,
-            PRECISION=self.variant.precision,
-            warps=tiles.warps,
-            stages=tiles.stages,
-            **constants,
-        )
+        try:
+            launch(
+                kernel,
+                grid,
+                self.device,
+                *args,
+                DIM=self.dim,
+                VALUE_DIM=self.value_dim,
+                ROWS=tiles.rows,
+                COLUMNS=tiles.columns,
+                PRECISION=self.variant.precision,
+                warps=tiles.warps,
+                stages=tiles.stages,
+                **constants,
+            )
+        except triton.OutOfResources:
+            # Shared memory is estimated, and each Triton release lays it out differently. Fewer
+            # stages give the same bits from the same grid.
+            if tiles.stages == 1:
+                raise
+            self.launch(kernel, grid, tiles._replace(stages=tiles.stages - 1), *args, **constants)
 
     def fill_unused(self, by_query: Tensor, *by_key: Tensor) -> None:
         """Complete a packed output, or dQ, dK and dV: see `unused.py`."""

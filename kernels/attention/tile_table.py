@@ -28,10 +28,11 @@ class Variant(NamedTuple):
     keys: int
     banded: bool
     pair_bytes: int  # Of mask and bias, per query and key.
-    extras: bool  # Dropout, a soft cap, slopes or RoPE: they cost registers.
+    extras: bool  # Dropout, a soft cap or slopes: they cost registers.
+    rotated: bool
 
     def __str__(self) -> str:
-        flags = ["banded"] * self.banded + ["extras"] * self.extras
+        flags = ["banded"] * self.banded + ["extras"] * self.extras + ["rope"] * self.rotated
         sizes = f"d{self.dim} q{self.queries} k{self.keys} pair{self.pair_bytes}"
         return " ".join([self.precision, sizes, *flags])
 
@@ -52,17 +53,26 @@ def _shared_bytes(kernel: str, architecture: int, variant: Variant, tiles: Tiles
     pairs = own * streamed
     if kernel == "bias":
         held, streamed = 0, own + streamed
-    in_flight = tiles.stages - 1
-    step = in_flight * (2 * streamed * loaded + pairs * variant.pair_bytes) + 2 * streamed * operand
-    if variant.precision == "tf32":
-        step += 2 * streamed * operand  # TF32 operands must be copied to be transposed.
-    # Tiles of weights pass through shared memory unless wgmma takes them from registers.
-    wgmma = architecture == 90 and own >= 64 and kernel != "short"
-    weights = 0 if wgmma else pairs * (4 if half else 12)
-    if variant.pair_bytes or kernel == "bias":
-        weights += pairs * 4
+    step = max(tiles.stages - 1, 1) * (2 * streamed * loaded + pairs * variant.pair_bytes)
+    if architecture in (90, 100) and own >= 64:
+        # These tensor cores read shared memory, which takes another buffer, or converted copies.
+        step += 2 * streamed * operand * (2 if variant.precision == "tf32" else 1)
+        step -= 2 * streamed * loaded * (tiles.stages == 1)
+    # Changes of layout pass through shared memory too.
+    scratch = 0
+    if (
+        variant.pair_bytes
+        or own < 64
+        or kernel in ("short", "bias", "decode")
+        or architecture == 100
+    ):
+        scratch = pairs * (4 if half else 12)
+    if kernel == "short":
+        scratch += own * operand + streamed * variant.dim * 4
+    if variant.rotated:
+        scratch += max(min(own, 64), streamed) * variant.dim * 4
     vectors = 4096 * tiles.stages if variant.extras or kernel in ("keys", "short") else 0
-    return max(held * operand + step + weights + vectors, own * variant.dim * 4)
+    return max(held * operand + step + scratch + vectors, own * variant.dim * 4)
 
 
 def _shrink(kernel: str, architecture: int, variant: Variant, tiles: Tiles) -> Tiles:

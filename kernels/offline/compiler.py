@@ -15,12 +15,16 @@ from fusedformer.kernels.offline.binary import Binary
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
-@contextlib.contextmanager
-def dry_run(architecture: int = 90) -> Iterator[list[Launch]]:
-    """Send meta tensors down the kernel path, and collect the launches that a GPU would get."""
+def check_architecture(architecture: int) -> None:
     if architecture not in SHARED_MEMORY:
         known = ", ".join(map(str, SHARED_MEMORY))
         raise ValueError(f"the architecture must be one of {known}, got {architecture}")
+
+
+@contextlib.contextmanager
+def dry_run(architecture: int = 90) -> Iterator[list[Launch]]:
+    """Send meta tensors down the kernel path, and collect the launches that a GPU would get."""
+    check_architecture(architecture)
     before = offline.meta, offline.architecture
     offline.meta, offline.architecture = True, architecture
     try:

@@ -72,3 +72,50 @@ def visible_keys(device, q_len, k_len, **options):
         out = ff.attention(q, k, torch.eye(k_len, device=device)[None, None], **options)
     assert launches
     return (out[0, 0] > 0).cpu()
+
+
+def boundaries(device, lengths):
+    return torch.tensor([0, *lengths], device=device).cumsum(0, dtype=torch.int32)
+
+
+def packed_qkv(device, q_tokens, k_tokens, dtype=torch.float32):
+    """Two query heads that share one key head."""
+    padded = qkv(device, (1, 2, q_tokens, 16), k_tokens, dtype=dtype, kv_heads=1)
+    return [x[0].transpose(0, 1).detach().contiguous().requires_grad_() for x in padded]
+
+
+def check_packed(device, q_lengths, k_lengths, *, dtype=torch.float32, spare=0, **options):
+    q, k, v = packed_qkv(device, sum(q_lengths) + spare, sum(k_lengths) + spare, dtype)
+    inputs = {"q": q, "k": k, "v": v}
+    if "sinks" in options:
+        inputs["sinks"] = options.pop("sinks")
+    options |= {
+        "cu_seqlens_q": boundaries(device, q_lengths),
+        "cu_seqlens_k": boundaries(device, k_lengths),
+        "max_seqlen_q": max(q_lengths),
+        "max_seqlen_k": max(k_lengths),
+    }
+    exact = dict(options)
+    if p := options.get("dropout_p"):
+        factors = next_dropout_factors(device, torch.Size((2, len(q))), max(k_lengths), p)
+        exact["dropout_factors"] = factors.transpose(0, 1)
+
+    def terms(inputs, gradients):
+        """Those of the same attention, written with a block-diagonal mask."""
+        owners = [
+            reference.token_places(options[f"cu_seqlens_{name}"], len(inputs[name]))[0]
+            for name in "qk"
+        ]
+        dense = {n: x.transpose(0, 1)[None] if x.ndim == 3 else x for n, x in inputs.items()}
+        incoming = [gradients[0].transpose(0, 1)[None]]
+        return attention_terms(dense, incoming, mask=owners[0][:, None] == owners[1])
+
+    with record_launches() as launches:
+        results = accuracy.compare(
+            functools.partial(ff.varlen_attention, **options),
+            functools.partial(reference.varlen_attention, **exact),
+            inputs,
+            terms=terms,
+        )
+    assert {"attention_forward", "attention_backward_keys"} <= {x.name for x in launches}
+    accuracy.require(results)
