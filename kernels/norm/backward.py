@@ -125,6 +125,8 @@ def launch_backward(
         *constants,
         tiles.rows,
         columns,
+        # Triton deals a tile out eight elements a thread, and starts again until it is covered.
+        min(max(tiles.rows * columns // (256 * tiles.warps), 1), tiles.rows),
         tiles.stages,
         warps=tiles.warps,
         maxnreg=PERSISTENT_REGISTERS,
@@ -147,6 +149,7 @@ def norm_backward(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    ROWS_PER_THREAD: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     """Walk every `programs`-th tile of rows, in one block of columns."""
@@ -161,9 +164,8 @@ def norm_backward(
         partner_gain = load_weight(saved.weight, over_rows(partner, ROWS), OFFSET, WIDTH)
     if dropout is not None:
         keys = column_keys(dropout, over_rows(columns, ROWS))
-    weight_sum = tl.zeros((ROWS, COLUMNS), tl.float32)
-    bias_sum = tl.zeros((ROWS, COLUMNS), tl.float32)
-    x_bias_sum = tl.zeros((ROWS, COLUMNS), tl.float32)
+    weight_sum = tl.zeros((ROWS // ROWS_PER_THREAD, COLUMNS), tl.float32)
+    bias_sum, x_bias_sum = weight_sum, weight_sum
 
     for step in tl.range(program, tl.cdiv(count, ROWS), programs, num_stages=STAGES):
         rows = tile_rows(step, ROWS)
@@ -171,8 +173,8 @@ def norm_backward(
         mean, variance = load_statistics(saved.statistics, rows, count, KIND)
         scale = inverse_spread(variance, saved.eps, KIND)
         xhat, dy = _load_operands(grad_out, h, mean, scale, rows, columns, inside)
-        weight_sum += dy * xhat
-        bias_sum += dy
+        weight_sum += _fold(dy * xhat, ROWS_PER_THREAD)
+        bias_sum += _fold(dy, ROWS_PER_THREAD)
         g = dy * gain
 
         if BLOCKS == 1:
@@ -195,7 +197,7 @@ def norm_backward(
             dh *= dropout_factor(dropout, rows, count, keys)
         if results.x is not None:
             tl.store(results.x + rows * WIDTH + columns, dh, inside)
-        x_bias_sum += dh
+        x_bias_sum += _fold(dh, ROWS_PER_THREAD)
 
     if results.weight is not None:
         store_partial_sum(results.weight, weight_sum, program, columns, WIDTH)
@@ -232,6 +234,14 @@ def norm_row_sums(
     along, total = _sum_rows(products, gradients, KIND)
     tl.store(row_sums + 2 * row, along)
     tl.store(row_sums + 2 * row + 1, total)
+
+
+@triton.jit
+def _fold(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
+    """Add up the rows that one thread holds, so that a running sum takes fewer registers."""
+    if PARTS > 1:
+        tile = tl.sum(tl.reshape(tile, (PARTS, tile.shape[0] // PARTS, tile.shape[1])), 0)
+    return tile
 
 
 @triton.jit

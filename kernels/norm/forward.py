@@ -96,6 +96,8 @@ def launch_forward(
         tiles.rows,
         min(tiles.columns, block),
         warps=tiles.warps,
+        # Two programs on a multiprocessor: one loads while the other computes. More data spills.
+        maxnreg=64 if (tiles.warps, tiles.rows, loaded) == (16, 1, 2) else None,
     )
 
 
