@@ -12,6 +12,7 @@ from fusedformer.kernels.attention.api import attention
 from fusedformer.transformer.fused.linears import Group, Linears
 from fusedformer.transformer.fused.stream import Stream, dropout_rate, normalize
 from fusedformer.transformer.models.gpt import GPT, Block, Head, MultiHeadAttention, check_context
+from fusedformer.transformer.modules.split import split_evenly
 
 # From a block's index, its attention module and the normed stream to the heads' outputs.
 Attend = Callable[[int, MultiHeadAttention, Tensor], Tensor]
@@ -43,7 +44,7 @@ def causal_attention(module: nn.Module, qkv: Tensor, scale: float) -> Tensor:
     heads = heads_of(module)
     first, length = heads[0], qkv.size(1)
     check_context(length, first.tril.size(0))
-    q, k, v = (x.unflatten(-1, (len(heads), -1)).transpose(1, 2) for x in qkv.chunk(3, dim=-1))
+    q, k, v = (x.unflatten(-1, (len(heads), -1)).transpose(1, 2) for x in split_evenly(qkv, 3))
     rotary = getattr(first, "rotary", None)  # Pasted classes have no such attribute.
     out = attention(
         q,

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from fusedformer.kernels.activation import bias_relu_dropout
 from fusedformer.transformer.modules.projection import is_plain_linear, project, project_joined
+from fusedformer.transformer.modules.split import split_evenly
 
 Group = tuple[nn.Module, ...]
 
@@ -70,7 +71,7 @@ class PreparedLinears(Linears):
             torch._foreach_copy_(_pieces(stacked, counts), self._parts())
 
     def split(self, x: Tensor, layers: Group) -> tuple[Tensor, ...]:
-        return self.joined(x, layers).chunk(len(layers), dim=-1)
+        return split_evenly(self.joined(x, layers), len(layers))
 
     def joined(self, x: Tensor, layers: Group) -> Tensor:
         return F.linear(x, *self._affine(layers))

@@ -51,6 +51,9 @@ def read_pairs(source: Path, target: Path) -> list[tuple[list[str], list[str]]]:
     """The words of two files whose lines correspond. Lines that are blank in both are skipped."""
     # `splitlines` would also break at form feeds and the like, which only one side may have.
     sides = [read_text(path).rstrip().split("\n") for path in (source, target)]
+    for path, side in zip((source, target), sides, strict=True):
+        if side == [""]:
+            raise ValueError(f"Expected one sentence a line, but {path} is empty.")
     if len(sides[0]) != len(sides[1]):
         raise ValueError(
             f"The files are misaligned: {source} has {len(sides[0])} lines and {target} has "
@@ -73,8 +76,6 @@ def read_pairs(source: Path, target: Path) -> list[tuple[list[str], list[str]]]:
                     f"{path} has {len(words)}. Put one sentence on each line."
                 )
         pairs.append(pair)
-    if not pairs:
-        raise ValueError(f"Expected sentences, but {source} and {target} are empty.")
     return pairs
 
 

@@ -160,6 +160,7 @@ def test_windows_files_give_the_same_result(command):
         (GPT, "text.txt", b"fine\ncaf\xe9 au lait" * 99, "line 2 has the byte 0xe9"),
         (GPT, "text.txt", TEXT.encode("utf-16"), "UTF-8"),
         (TRANSLATE, "de.txt", b"eins\nzwei\n", "misaligned: .*en.txt has 4 lines .* has 2"),
+        (TRANSLATE, "de.txt", b"\n", "de.txt is empty"),
         (TRANSLATE, "de.txt", b"eins\n\n\nvier\n", "line 2 is blank in .*de.txt only"),
         (TRANSLATE, "de.txt", b"a " * 1025 + b"\nb\n\nc", "line 1 of .*de.txt has 1025"),
         ("train encoder-decoder --source en.txt", None, None, "two files"),

@@ -63,7 +63,7 @@ def test_the_tiny_gpt():
     model, tokens = meta(GPT, GPTConfig(65)), meta(torch.zeros, 16, 32, dtype=torch.long)
     naive = training(losses.NaiveTextLoss(model), tokens, tokens).names.total()
     fused = training(losses.FusedTextLoss(model), tokens, tokens).names
-    assert fused["attention_forward"] == 4
+    assert (fused["attention_forward"], fused["cat"]) == (4, 0)
     assert fused.total() <= 120 < naive / 4
     evaluate = EvaluationStep(losses.FusedTextLoss(model))
     assert count(lambda: evaluate(tokens, tokens)).names.total() <= 36
@@ -76,7 +76,7 @@ def test_transformer_base_never_holds_all_logits_or_any_padding():
     source, target = (tiny.sentences(torch.randint(2, 65, (390,)).tolist()) for _ in range(2))
     batch = pack(source, target)
     packed = training(losses.PackedTranslationLoss(model), *batch)
-    assert packed.names["attention_forward"] == 18
+    assert (packed.names["attention_forward"], packed.names["cat"]) == (18, 1)
     assert packed.names.total() <= 600
     assert len(batch.labels) < 0.6 * target.numel()
     assert packed.largest <= len(batch.labels) * 37_000 / 4

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fusedformer.transformer.graphs import bucket
+from fusedformer.transformer.modules.split import split_evenly
 from fusedformer.transformer.swap.api import swap
 from fusedformer.transformer.training import losses
 from fusedformer.transformer.training.packing import pack
@@ -24,6 +25,8 @@ def on(device, batch):
 def check(fused, naive, model, fused_batch, naive_batch, autocast=None):
     device = next(model.parameters()).device
     around = functools.partial(torch.autocast, device.type, autocast, enabled=bool(autocast))
+    if autocast:
+        tiny.decided(model)
     with around():
         actual = tiny.results(model, lambda m: fused(m)(*on(device, fused_batch)))
     run = lambda m: naive(m)(*on(device, naive_batch))  # noqa: E731
@@ -103,6 +106,16 @@ def test_each_dropout_is_applied(build):
             for dropout in twin.get_submodule(owner).modules():
                 dropout.p = 1.0
             torch.testing.assert_close(fused(twin)(*fused_batch), naive(twin)(*batch), msg=path)
+
+
+def test_a_split_joins_gradients_that_are_not_side_by_side(device):
+    x = torch.randn(2, 3, 6, device=device, requires_grad=True)
+    whole = torch.randn(2, 3, 6, device=device)
+    for order in ((0, 1, 2), (1, 0, 2), (0, 0, 0)):
+        incoming = [whole.chunk(3, dim=-1)[index] for index in order]
+        (gradient,) = torch.autograd.grad(split_evenly(x, 3), x, incoming)
+        assert torch.equal(gradient, torch.cat(incoming, dim=-1))
+        assert (gradient.data_ptr() == whole.data_ptr()) == (order == (0, 1, 2))
 
 
 def test_pack_drops_all_padding():

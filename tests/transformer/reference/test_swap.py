@@ -54,13 +54,15 @@ def test_outputs_and_all_gradients(name, device, launches):
 @pytest.mark.parametrize("name", ["encoder-decoder", "gpt"])
 def test_half_precision(name, dtype, device, launches):
     naive, fused, run = prepare(name, device)
-    tiny.require_same(tiny.results(fused.to(dtype), run), naive.to(dtype), run)
+    naive, fused = (tiny.decided(model).to(dtype) for model in (naive, fused))
+    tiny.require_same(tiny.results(fused, run), naive, run)
     assert tiny.ran(launches, "attention", "norm", "activation")
 
 
 @pytest.mark.parametrize("name", PASTED)
 def test_autocast(name, device, launches):
     naive, fused, run = prepare(name, device)
+    naive, fused = tiny.decided(naive), tiny.decided(fused)
     autocast = functools.partial(torch.autocast, device.type, torch.bfloat16)
     with autocast():
         actual = tiny.results(fused, run)

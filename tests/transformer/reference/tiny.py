@@ -22,6 +22,18 @@ def shaken(model):
     return model
 
 
+def decided(model):
+    """Move every ReLU's input away from 0.
+
+    There, rounding to 16 bits decides whether a unit passes its whole gradient or none of it.
+    """
+    with torch.no_grad():
+        for name, bias in model.named_parameters():
+            if name.endswith(("w_1.bias", "net.0.bias")):
+                bias.copy_(6 * bias.sign())
+    return model
+
+
 def gpt(**options):
     shape = {"block_size": 12, "n_embd": 16, "n_head": 2, "n_layer": 2, **options}
     return shaken(GPT(GPTConfig(VOCAB, **shape)))
