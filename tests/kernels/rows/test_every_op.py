@@ -219,6 +219,19 @@ def test_one_graph_serves_every_length(device, fresh_compiler, op):
         assert found[0].stride() == expected[0].stride()
 
 
+def test_compiled_under_autocast(device, fresh_compiler, launches):
+    def block(x, weight, bias):
+        with torch.autocast(device.type, torch.bfloat16):
+            branch = bias_relu_dropout(x.bfloat16(), weight[0])
+            out, _ = ff.add_norm(branch, x, weight[1], out_dtype=torch.bfloat16)
+            return OPS["cross_entropy"].call(out, weight, bias)
+
+    operands = OPS["cross_entropy"].operands(device)
+    found = results(torch.compile(block, backend="aot_eager", fullgraph=True), operands)
+    assert {"norm_backward", "softmax_loss"} <= {launch.name for launch in launches}
+    close(found, results(block, operands))
+
+
 def test_the_pytorch_path_compiles_too(fresh_compiler):
     def chain(x, weight, bias):
         x = rope_qk(add_norm(x, weight[0], weight[1], weight[2]))
@@ -261,7 +274,7 @@ class Calls(TorchDispatchMode):
 def test_opcheck(device, monkeypatch, op):
     x, *parameters = op.operands(device)
     with monkeypatch.context() as patch, Calls() as calls:
-        patch.setattr("fusedformer.kernels.op._traced", lambda *_: True)
+        patch.setattr("fusedformer.kernels.op.is_traced", lambda *_: True)
         results(op.call, [lay_out(x.detach(), "packed").requires_grad_(), *parameters])
     assert calls.seen
     for function, args in calls.seen.items():
