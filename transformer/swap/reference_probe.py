@@ -109,7 +109,8 @@ def change_into(
     ):
         raise LeftAlone("the arguments of its `forward` differ from the reference model's")
     settings["argument_names"] = tuple(each.name for each in parameters)
-    settings["probed_settings"] = settings_of(module)
+    # The head count is read on each call, as pruning and tensor parallelism change it.
+    settings["probed_settings"] = tuple(each for each in settings_of(module) if each[0] != "h")
     return Change(label, form, settings, tuple(covers), edit)
 
 

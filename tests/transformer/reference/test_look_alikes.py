@@ -179,6 +179,18 @@ def test_a_harmless_subclass_is_swapped():
     assert not swap(model).skipped
 
 
+@pytest.mark.parametrize("width", [384, 768])
+def test_another_order_of_rounding_is_swapped_at_full_width(width, monkeypatch):
+    monkeypatch.setattr(pasted, "n_embd", width)
+    monkeypatch.setattr(pasted, "n_head", 8)
+    model = nn.ModuleList([pasted.Attention(8, width), pasted.Heads(pasted.ScriptHead)])
+    monkeypatch.setattr(pasted.Attention, "score", lambda s, q, k: (q * s.d_k**-0.5) @ k.mT)
+    monkeypatch.setattr(
+        pasted.ScriptHead, "score", lambda s, x, q, k: q @ (k / k.size(-1) ** 0.5).mT
+    )
+    assert swap(model, strict=True).swapped.keys() == {"0", "1"}
+
+
 @pytest.mark.parametrize(
     "change",
     [

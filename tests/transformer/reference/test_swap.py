@@ -183,6 +183,17 @@ def test_a_setting_changed_after_the_swap_takes_effect():
     torch.testing.assert_close(run(fused), run(naive))
 
 
+def test_a_share_of_the_heads_still_runs_the_kernel(device, launches):
+    modules = [pasted.Attention(4, 16).eval().to(device) for _ in range(2)]
+    swap(modules[1])
+    halves = [nn.Linear(16, 8), nn.Linear(16, 8), nn.Linear(16, 8), nn.Linear(8, 16)]
+    for module in modules:
+        module.h, module.linears = 2, nn.ModuleList(halves).to(device)
+    x = torch.randn(2, 5, 16, device=device)
+    torch.testing.assert_close(*(module(x, x, x) for module in modules))
+    assert tiny.ran(launches, "attention")
+
+
 def test_swap_leaves_every_random_state_alone():
     models = [MODELS[name][0]() for name in PASTED]
     states = torch.get_rng_state(), random.getstate(), np.random.get_state()[1].copy()
@@ -198,6 +209,24 @@ def test_compile(name, device, launches):
     torch._dynamo.reset()
     fused.compile(fullgraph=True, backend="aot_eager")
     tiny.require_same(tiny.results(fused, run), naive, run)
+    assert tiny.ran(launches, "attention", "norm", "activation")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PASTED)
+def test_one_compiled_graph_serves_all_lengths(name, device, launches):
+    naive, fused, _ = prepare(name, device)
+    torch._dynamo.reset()
+    fused.compile(fullgraph=True, dynamic=True, backend="aot_eager")
+    for length in (5, 9):
+        source, target = (
+            tiny.sentences([length, 3], device),
+            tiny.sentences([length + 2, 4], device),
+        )
+        masks = (source != 0)[:, None], (target != 0)[:, None]
+        batch = (source,) if "gpt" in name else (source, target, *masks)
+        with torch.compiler.set_stance("default" if length == 5 else "fail_on_recompile"):
+            torch.testing.assert_close(fused(*batch), naive(*batch))
     assert tiny.ran(launches, "attention", "norm", "activation")
 
 
