@@ -15,7 +15,7 @@ from fusedformer.benchmarks.card import Host
 from fusedformer.benchmarks.cases.model import NAIVE, OURS, Candidate, RefusedError
 from fusedformer.benchmarks.cases.suite import FAMILIES
 from fusedformer.benchmarks.profile.record import count_launches, fused_kernel_names
-from fusedformer.benchmarks.results import Case, CaseResult, Kind, Measurement, Stage, Status
+from fusedformer.benchmarks.records import Case, CaseResult, Kind, Measurement, Stage, Status
 from fusedformer.benchmarks.workers import explain
 from fusedformer.kernels.backend import interpret
 from fusedformer.kernels.tiles import forced
@@ -145,6 +145,9 @@ class Trial:
         elif row.role == "ours" and not kernels:
             row.status = "failed"
             row.notes.append("No Triton kernel ran.")
+        elif row.role == "ours" and self._job.kernels:
+            # A forced family does not take every input, so say what really ran.
+            row.notes.append(f"Ran {', '.join(sorted(kernels))}.")
 
     def _time(self, stage: Stage) -> None:
         rows = {row.candidate: row for row in self.result.measurements if row.stage == stage}

@@ -13,7 +13,7 @@ import torch
 from fusedformer.benchmarks import card
 from fusedformer.benchmarks.cases.suite import FAMILIES
 from fusedformer.benchmarks.measure import Doing, Job, Trial
-from fusedformer.benchmarks.results import Case, CaseResult, Run
+from fusedformer.benchmarks.records import Case, CaseResult, Run
 from fusedformer.benchmarks.workers import Lost, Worker, cores, explain, first_to_speak
 
 Report = Callable[[Case, Doing], None]

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from rich.console import Console
 
-from fusedformer.benchmarks import environment, results, timing
+from fusedformer.benchmarks import environment, records, timing
 from fusedformer.benchmarks.card import Host
 from fusedformer.benchmarks.cases.suite import FAMILIES
 from fusedformer.benchmarks.measure import Doing
+from fusedformer.benchmarks.records import Case, Kind, Run
 from fusedformer.benchmarks.report import tables
 from fusedformer.benchmarks.report.document import show
 from fusedformer.benchmarks.report.progress import progress_bar
-from fusedformer.benchmarks.results import Case, Kind, Run
 from fusedformer.benchmarks.runner import Limits, run_cases
 from fusedformer.kernels.backend import architecture
 
@@ -55,7 +55,7 @@ def begin(
 
 def reopen(path: Path, host: Host) -> Run:
     """The run in `path`, if it can go on here without mixing unlike figures."""
-    run, here = results.load(path), environment.describe(host)
+    run, here = records.load(path), environment.describe(host)
     for name in ("card", "torch", "triton", "fusedformer", "commit"):
         if run.environment.get(name) != here[name]:
             raise ValueError(
@@ -91,7 +91,7 @@ def carry_out(console: Console, host: Host, run: Run, limits: Limits, path: Path
     """Run what is pending, saving after each case. Ctrl-C still leaves the reports."""
     show(console, [{"checks": _NO_GPU, "rehearsal": tables.REHEARSAL}.get(run.kind) or _card(run)])
     if path:
-        results.save(run, path)  # Fail now, not after the first case, if it cannot be written.
+        records.save(run, path)  # Fail now, not after the first case, if it cannot be written.
     try:
         with progress_bar(console, len(run.plan), len(run.results)) as update:
             if path and run.ceilings is None:
@@ -99,7 +99,7 @@ def carry_out(console: Console, host: Host, run: Run, limits: Limits, path: Path
                 effort = timing.Effort() if run.kind == "measurement" else timing.REHEARSAL
                 run.ceilings = timing.measure_ceilings(host, effort)
                 host.release()
-                results.save(run, path)
+                records.save(run, path)
 
             def report(case: Case, doing: Doing) -> None:
                 update(f"{case.family}: {doing.activity} of {doing.candidate}")
@@ -108,7 +108,7 @@ def carry_out(console: Console, host: Host, run: Run, limits: Limits, path: Path
                 run.results.append(result)
                 update(result.case.family, len(run.results))
                 if path:
-                    results.save(run, path)
+                    records.save(run, path)
                     show(console, [tables.details(run, result)])
     finally:
         conclude(console, run, path)

@@ -9,7 +9,7 @@ import torch
 
 from fusedformer.benchmarks import card
 from fusedformer.benchmarks.measure import Job, Trial
-from fusedformer.benchmarks.results import Case, Kind, Stage
+from fusedformer.benchmarks.records import Case, Kind, Stage
 from fusedformer.benchmarks.timing import Step
 
 

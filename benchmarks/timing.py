@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 
 from fusedformer.benchmarks.card import Host
-from fusedformer.benchmarks.results import Ceilings, Timing
+from fusedformer.benchmarks.records import Ceilings, Timing
 
 Key = TypeVar("Key", bound=Hashable)
 

@@ -18,7 +18,7 @@ import torch
 from fusedformer.benchmarks import card, timing
 from fusedformer.benchmarks.cases.model import Workload
 from fusedformer.benchmarks.cases.suite import FAMILIES
-from fusedformer.benchmarks.results import Case, Stage, Timing
+from fusedformer.benchmarks.records import Case, Stage, Timing
 from fusedformer.benchmarks.workers import Lost, Pool, explain
 from fusedformer.kernels import tiles as tables
 from fusedformer.kernels.backend import interpret
@@ -26,6 +26,7 @@ from fusedformer.kernels.offline.compiler import compile_for, dry_run
 from fusedformer.kernels.tiles import Tiles
 
 _FINALISTS = 3
+_HARMLESS_SPILLS = 8
 _PATIENCE_WITH_COMPILERS = 6
 # An untried family whose kernel hangs or crashes will do so with any tiles, at a high price each.
 _MOST_LOSSES = 2
@@ -54,8 +55,11 @@ class Entry(NamedTuple):
 
 
 class Resources(NamedTuple):
+    """Summed over every kernel of a call."""
+
     fits: bool
-    spilled_bytes: int
+    spills: int
+    serialised: int = 0
 
 
 @dataclass
@@ -145,17 +149,21 @@ def _screen(findings: list[Finding], compilers: Pool, until: float) -> None:
     answers = iter(compilers.map(compile_entry, entries, until))
     for finding in findings:
         outcomes = {tiles: next(answers) for tiles in finding.search.candidates}
-        # The figure covers every kernel of the call, and some inputs leave no way not to spill.
-        present = outcomes[finding.search.present]
-        tolerated = present.spilled_bytes if isinstance(present, Resources) else 0
+        # Some inputs leave no way not to spill, so the default sets the standard.
+        default = outcomes.get(finding.search.default)
+        standard = default if isinstance(default, Resources) else Resources(True, 0)
         for tiles, outcome in outcomes.items():
             if not isinstance(outcome, Resources):
                 reason = outcome.reason if isinstance(outcome, Lost) else outcome
                 finding.dropped[tiles] = f"does not compile: {reason}"
             elif not outcome.fits:
                 finding.dropped[tiles] = "does not fit"
-            elif outcome.spilled_bytes > tolerated:
+            elif tiles == finding.search.present:
+                continue  # Whatever replaces these has to beat them on the card.
+            elif outcome.spills > standard.spills:
                 finding.dropped[tiles] = "spills"
+            elif outcome.serialised > standard.serialised:
+                finding.dropped[tiles] = "serialises wgmma"
 
 
 def _race(finding: Finding, runner: Pool, until: float, losses: Counter[tuple[str, str]]) -> None:
@@ -176,7 +184,11 @@ def _race(finding: Finding, runner: Pool, until: float, losses: Counter[tuple[st
         else:
             seconds[tiles] = outcome
     best = sorted(seconds, key=seconds.__getitem__)[:_FINALISTS]
-    finalists = [Entry(search, tiles) for tiles in seconds if tiles in (*best, search.present)]
+    finalists = [
+        Entry(search, tiles)
+        for tiles in seconds
+        if tiles in (*best, search.present, search.default)
+    ]
     if finalists:
         (times,) = runner.map(time_entries, [finalists], until)
         if isinstance(times, Lost):
@@ -195,7 +207,14 @@ def compile_entry(entry: Entry) -> Resources | str:
                 workload.candidates[0].start(stage)(0)
     except Exception as error:
         return explain(error)
-    return Resources(all(b.fits for b in binaries), sum(b.spilled_bytes for b in binaries))
+    # Good attention tiles spill a few words outside their loops, which costs nothing.
+    spills = (
+        max(0, b.spills_in_loops - _HARMLESS_SPILLS) if b.matrix_loops else b.spilled_bytes
+        for b in binaries
+    )
+    return Resources(
+        all(b.fits for b in binaries), sum(spills), sum(b.serialised for b in binaries)
+    )
 
 
 def try_entry(entry: Entry) -> float | str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fusedformer.benchmarks.cases.model import OURS
-from fusedformer.benchmarks.results import CaseResult, Measurement, Run, Stage, Target
+from fusedformer.benchmarks.records import CaseResult, Measurement, Run, Stage, Target
 
 STAGE_NAMES = {"forward": "forward", "backward": "backward", "training": "fwd+bwd"}
 

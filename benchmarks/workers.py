@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import textwrap
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -150,8 +149,11 @@ def cores() -> int:
 
 
 def explain(error: BaseException) -> str:
-    """An exception in one line."""
-    return f"{type(error).__name__}: {textwrap.shorten(str(error), 400)}".removesuffix(": ")
+    """An exception in one line. Of a long one both ends stay: compilers give the reason last."""
+    text = " ".join(str(error).split())
+    if len(text) > 400:
+        text = f"{text[:250]} [...] {text[-140:]}"
+    return f"{type(error).__name__}: {text}".removesuffix(": ")
 
 
 def _enter(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from fusedformer.benchmarks.cases import attention_workloads as workloads
 from fusedformer.benchmarks.cases.model import Family, Options
-from fusedformer.benchmarks.results import Case, Target
+from fusedformer.benchmarks.records import Case, Target
 
 _TOKENS = 16384
 _HEAD_DIMS = (64, 128)

@@ -25,7 +25,7 @@ from fusedformer.benchmarks.cases.ops import (
 from fusedformer.benchmarks.cases.whole_model import swapped
 from fusedformer.benchmarks.peers import attention as peers
 from fusedformer.benchmarks.peers.attention import Setting
-from fusedformer.benchmarks.results import Case
+from fusedformer.benchmarks.records import Case
 from fusedformer.kernels.accuracy import Formula
 from fusedformer.kernels.attention.api import attention, varlen_attention
 from fusedformer.transformer.modules.multihead import MultiheadAttention

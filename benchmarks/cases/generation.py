@@ -21,7 +21,7 @@ from fusedformer.benchmarks.cases.whole_model import (
 )
 from fusedformer.benchmarks.peers import generation as peers
 from fusedformer.benchmarks.peers.generation import BOS, Generate
-from fusedformer.benchmarks.results import Case, Role, Stage, Target, Work
+from fusedformer.benchmarks.records import Case, Role, Stage, Target, Work
 from fusedformer.benchmarks.timing import Step
 from fusedformer.transformer.generation.loop import Choose
 from fusedformer.transformer.generation.sampling import GREEDY, Sampling

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fusedformer.benchmarks.card import Host
 from fusedformer.benchmarks.cases.model import NAIVE, OURS, Candidate, Check, Family, Workload
 from fusedformer.benchmarks.cases.whole_model import FOR_THE_CPU, WORDS, Subject, sentences, swapped
-from fusedformer.benchmarks.results import Case, Role, Stage, Target, Work
+from fusedformer.benchmarks.records import Case, Role, Stage, Target, Work
 from fusedformer.benchmarks.timing import Step
 from fusedformer.transformer.training.steps import TrainingStep, text_optimizer
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from fusedformer.benchmarks.card import Host
-from fusedformer.benchmarks.results import Case, Role, Stage, Target, Work
+from fusedformer.benchmarks.records import Case, Role, Stage, Target, Work
 from fusedformer.benchmarks.timing import DTYPES, Step
 from fusedformer.kernels.accuracy import Verdict
 

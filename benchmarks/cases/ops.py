@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fusedformer.benchmarks.card import Host
 from fusedformer.benchmarks.cases.model import OURS, Candidate, Check, Workload
-from fusedformer.benchmarks.results import Role, Stage, Work
+from fusedformer.benchmarks.records import Role, Stage, Work
 from fusedformer.benchmarks.timing import Step, copy_steps, rotation_for
 from fusedformer.kernels.accuracy import Formula, Terms, compare
 
@@ -150,7 +150,7 @@ def _candidate(
 
     def on_copies(**inputs: Tensor) -> list[Tensor]:
         result = make()(**{name: x.clone() for name, x in inputs.items()})
-        return [out.clone() for out in _outputs(result)]
+        return [out * 1 for out in _outputs(result)]  # Backward then gets copies as well.
 
     def run_check(stage: Stage) -> Check:
         return check(on_copies if implementation.overwrites else make(), _for_stage(sets[0], stage))

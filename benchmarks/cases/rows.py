@@ -25,7 +25,7 @@ from fusedformer.benchmarks.cases.ops import (
 )
 from fusedformer.benchmarks.peers import rows as peers
 from fusedformer.benchmarks.peers.rows import EPS
-from fusedformer.benchmarks.results import Case, Target
+from fusedformer.benchmarks.records import Case, Target
 from fusedformer.kernels.accuracy import Formula, Terms, compare
 from fusedformer.kernels.norm.api import add_norm, layer_norm, rms_norm
 from fusedformer.kernels.reference.row_terms import norm_terms, rope_terms

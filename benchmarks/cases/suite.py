@@ -8,7 +8,7 @@ from typing import Literal
 from fusedformer.benchmarks.card import Absent
 from fusedformer.benchmarks.cases import attention, generation, hugging_face, rows, training
 from fusedformer.benchmarks.cases.model import Family, Options
-from fusedformer.benchmarks.results import Case
+from fusedformer.benchmarks.records import Case
 from fusedformer.benchmarks.timing import DTYPES
 
 Suite = Literal["quick", "standard", "full"]

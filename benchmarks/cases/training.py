@@ -23,7 +23,7 @@ from fusedformer.benchmarks.cases.whole_model import (
     swapped,
 )
 from fusedformer.benchmarks.peers.models import ClosedFormTranslationLoss, with_sdpa
-from fusedformer.benchmarks.results import Case, Stage, Target, Work
+from fusedformer.benchmarks.records import Case, Stage, Target, Work
 from fusedformer.benchmarks.timing import Step
 from fusedformer.transformer.training import losses
 from fusedformer.transformer.training.packing import pack

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fusedformer.benchmarks.card import Host
 from fusedformer.benchmarks.cases.model import Check, Options, dtype_of
-from fusedformer.benchmarks.results import Case
+from fusedformer.benchmarks.records import Case
 from fusedformer.kernels.accuracy import judge
 from fusedformer.transformer.execution import precision
 from fusedformer.transformer.models.encoder_decoder import make_model

@@ -145,7 +145,7 @@ def _flex(setting: Setting) -> Formula:
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, block_mask: Any) -> Any:
         if setting.rope:
             q, k = naive_rope(setting.rope)(q, k)
-        score_mod = None if bias is None else lambda score, b, h, i, j: score + bias[h, i, j]
+        score_mod = None if bias is None else lambda score, b, h, i, j: score + bias[0, h, i, j]
         return flex_attention(q, k, v, score_mod, block_mask, enable_gqa=setting.grouped)
 
     build, run = compiled(document_mask, device), compiled(attend, device)
@@ -154,7 +154,7 @@ def _flex(setting: Setting) -> Formula:
         if device.type != "cuda" and q.requires_grad:
             raise RefusedError("Has no backward pass on the CPU.")
         block_mask = build(others["documents"]) if setting.longest_document else fixed
-        return run(q, k, v, others["bias"][0] if "bias" in others else None, block_mask)
+        return run(q, k, v, others.get("bias"), block_mask)
 
     return call
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from fusedformer.benchmarks.records import Run, check_destination
 from fusedformer.benchmarks.report import document, plots, tables
-from fusedformer.benchmarks.results import Run, check_destination
 from fusedformer.kernels.files import write_atomically
 
 

@@ -15,8 +15,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from fusedformer.benchmarks.cases.model import NAIVE, OURS
+from fusedformer.benchmarks.records import CaseResult, Measurement, Run
 from fusedformer.benchmarks.report.document import Picture, printable
-from fusedformer.benchmarks.results import CaseResult, Measurement, Run
 from fusedformer.benchmarks.verdicts import fastest_peer
 
 _OUR_COLOUR, _PEER_COLOUR, _NAIVE_COLOUR = "#0b5cad", "#e08214", "#9aa0a6"

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 
 from fusedformer.benchmarks.cases.model import NAIVE, OURS, Family
 from fusedformer.benchmarks.cases.suite import FAMILIES
+from fusedformer.benchmarks.records import Case, CaseResult, Measurement, Run, Work
 from fusedformer.benchmarks.report import units
 from fusedformer.benchmarks.report.document import Cell, Part, Table, Tone
-from fusedformer.benchmarks.results import Case, CaseResult, Measurement, Run, Work
 from fusedformer.benchmarks.verdicts import (
     STAGE_NAMES,
     Verdict,

@@ -7,7 +7,7 @@ from fusedformer.benchmarks.report.document import Cell, Table
 from fusedformer.benchmarks.tune import Finding
 from fusedformer.kernels.tiles import Tiles
 
-_ROUTINE = ("spills", "does not fit")
+_ROUTINE = ("spills", "does not fit", "serialises wgmma")
 
 
 def describe(findings: Sequence[Finding]) -> Table:

@@ -90,7 +90,7 @@ def bench(
     ] = None,
 ) -> None:
     """Check the kernels and the swapped models, and on a GPU time them beside their peers."""
-    from fusedformer.benchmarks import card, results, runner, session
+    from fusedformer.benchmarks import card, records, runner, session
     from fusedformer.benchmarks.cases import suite as cases
     from fusedformer.benchmarks.report import tables
     from fusedformer.benchmarks.report.document import show, terminal
@@ -106,7 +106,7 @@ def bench(
             "options that choose cases, and --name and --output."
         )
     if report:
-        session.conclude(console, results.load(report), report)
+        session.conclude(console, records.load(report), report)
         return
 
     host = card.current()

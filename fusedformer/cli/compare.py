@@ -14,10 +14,10 @@ def compare(
     ] = 3.0,
 ) -> None:
     """Show what changed between two benchmark runs. Exits with 1 if fusedformer got worse."""
-    from fusedformer.benchmarks import compare, results
+    from fusedformer.benchmarks import compare, records
     from fusedformer.benchmarks.report.document import show, terminal
 
-    runs = results.load(before), results.load(after)
+    runs = records.load(before), records.load(after)
     found = compare.changes(*runs, threshold / 100)
     show(terminal(), compare.describe(*runs, found))
     if any(change.regression for change in found):

@@ -10,7 +10,7 @@ from fusedformer.benchmarks import runner
 from fusedformer.benchmarks.cases.model import OURS, Family, RefusedError
 from fusedformer.benchmarks.cases.ops import Implementation, check_whole, op_workload
 from fusedformer.benchmarks.cases.suite import FAMILIES
-from fusedformer.benchmarks.results import (
+from fusedformer.benchmarks.records import (
     Case,
     CaseResult,
     Ceilings,

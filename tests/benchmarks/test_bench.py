@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from fusedformer.benchmarks import results, session
+from fusedformer.benchmarks import records, session
 from fusedformer.benchmarks.cases.suite import FAMILIES
 
 ROOT = Path(__file__).parents[2]
@@ -40,9 +40,11 @@ def test_list(cli):
 
 def test_a_rehearsal_of_the_users_own_shape_is_labelled_everywhere(cli):
     options = ["--shape", "rows=3,width=40", "--dtype", "fp16", "--name", "[red]mine"]
+    options += ["--kernels", "portable"]
     outcome = cli("bench", "norm", "--rehearse", "--suite", "quick", *options)
     assert outcome.exit_code == 0
     assert "rows=3 width=40 kind=layer dtype=fp16 (your shape)" in outcome.output
+    assert "Ran norm_forward." in outcome.output
     files = sorted(Path("fusedformer-results").iterdir())
     assert [(path.name[:9], path.suffix) for path in files] == [
         ("rehearsal", suffix) for suffix in (".html", ".json", ".md")
@@ -50,7 +52,7 @@ def test_a_rehearsal_of_the_users_own_shape_is_labelled_everywhere(cli):
     for text in (outcome.output, files[0].read_text(), files[2].read_text()):
         assert "REHEARSAL ON A CPU" in text
         assert "MISSED" not in text
-    run = results.load(files[1])
+    run = records.load(files[1])
     assert (run.kind, run.name) == ("rehearsal", "[red]mine")
     assert {"card", "torch", "triton", "commit"} <= set(run.environment)
     assert cli("compare", files[1], files[1]).exit_code == 0
@@ -68,10 +70,10 @@ def test_an_interrupted_run_keeps_its_results_and_resumes(cli, toy, monkeypatch)
     assert outcome.exit_code != 0
     assert "fusedformer bench --resume 'my run.json'" in outcome.output
     assert "1 of 2 cases have not run" in Path("my run.md").read_text()
-    first = results.load(Path("my run.json")).results
+    first = records.load(Path("my run.json")).results
 
     assert cli("bench", "--resume", "my run.json").exit_code == 0
-    run = results.load(Path("my run.json"))
+    run = records.load(Path("my run.json"))
     assert (run.results[:1], len(run.results), run.pending) == (first, 2, [])
 
     Path("my run.md").unlink()
@@ -84,9 +86,9 @@ def test_a_run_is_neither_overwritten_nor_resumed_elsewhere(cli, toy):
     assert "2 of 2 cases have not run" in cli(*start).output
     with pytest.raises(ValueError, match=r"run\.json exists"):
         cli(*start)
-    run = results.load(Path("run.json"))
+    run = records.load(Path("run.json"))
     run.environment["card"] = "Another"
-    results.save(run, Path("run.json"))
+    records.save(run, Path("run.json"))
     with pytest.raises(ValueError, match="started with card Another"):
         cli("bench", "--resume", "run.json")
 
@@ -139,6 +141,6 @@ def test_pytest_runs_the_same_cases_and_stores_no_rehearsal(tmp_path):
 @pytest.mark.gpu
 def test_a_measurement_in_a_child_process(cli):
     assert cli("bench", "N2", "--suite", "quick", "--output", "run.json").exit_code == 0
-    run = results.load(Path("run.json"))
+    run = records.load(Path("run.json"))
     assert run.kind == "measurement"
     assert 1e11 < run.ceilings.copy_bytes < 2e13

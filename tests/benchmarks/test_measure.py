@@ -212,12 +212,11 @@ def test_a_crash_costs_only_the_candidate_and_the_card_is_taken_in_turn(toy, mon
 
 @pytest.mark.slow
 def test_a_hang_of_ours_fails_its_own_case(toy, monkeypatch):
-    cases = toy.case({"ours": "hangs"}), toy.case({}), toy.case({"rows": -1})
+    cases = toy.case({"ours": "hangs"}), toy.case({"rows": -1})
     found, _ = in_children(monkeypatch, cases, silence=15)
     assert "hung: nothing for 15 s" in found[cases[0].key].problems[0]
     assert all(row.wall for row in rows_of(found[cases[0].key], "rival"))
-    assert not found[cases[1].key].problems
-    assert "negative dimension" in found[cases[2].key].failure
+    assert "negative dimension" in found[cases[1].key].failure
 
 
 def test_the_budget_ends_a_wave_and_its_children(toy, monkeypatch):

@@ -40,11 +40,19 @@ def liger_fused_add_rms_norm(X, R, W, eps, offset=0.0, casting_mode="llama", in_
     return liger_rms_norm(X + R, W, eps, in_place=in_place), X + R
 
 
+def _spoil(gradient):
+    kept = gradient.clone()
+    gradient.neg_()
+    return kept
+
+
 def liger_rope(q, k, cos, sin, position_ids=None, unsqueeze_dim=1):
     assert cos.shape == (1, *q.shape[2:])
     rotated = [rope(x, cos.chunk(2, -1)[1], sin.chunk(2, -1)[1]) for x in (q, k)]
     for x, out in zip((q, k), rotated, strict=True):
         x.data.copy_(out)  # As Liger does, behind autograd's back.
+        if out.requires_grad:
+            out.register_hook(_spoil)
     return rotated
 
 

@@ -11,10 +11,10 @@ from xml.etree import ElementTree
 import pytest
 from rich.console import Console
 
-from fusedformer.benchmarks import results
+from fusedformer.benchmarks import records
+from fusedformer.benchmarks.records import Target
 from fusedformer.benchmarks.report import document, tables
 from fusedformer.benchmarks.report.files import write_reports
-from fusedformer.benchmarks.results import Target
 from fusedformer.benchmarks.verdicts import judge, worst_first
 from tests.benchmarks.stand_ins import invented, invented_run, row
 
@@ -78,8 +78,8 @@ def test_a_narrow_terminal_drops_columns_rather_than_folding_them():
 
 def test_results_survive_a_round_trip():
     run = invented_run(contest(), name=AWKWARD)
-    results.save(run, Path("run.json"))
-    assert results.load(Path("run.json")) == run
+    records.save(run, Path("run.json"))
+    assert records.load(Path("run.json")) == run
 
 
 @pytest.mark.parametrize(
@@ -95,10 +95,10 @@ def test_results_survive_a_round_trip():
 )
 def test_a_damaged_results_file_is_named(damage, said):
     path = Path("run.json")
-    results.save(invented_run(contest()), path)
+    records.save(invented_run(contest()), path)
     path.write_text(damage(path.read_text()))
     with pytest.raises(ValueError, match=rf"run.json is not a readable results file.*{said}"):
-        results.load(path)
+        records.load(path)
 
 
 class Page(HTMLParser):
@@ -142,7 +142,7 @@ def test_the_reports_are_self_contained_and_keep_names_as_text():
 
 def compare(cli, before, after, *options):
     for name, run in (("a.json", before), ("b.json", after)):
-        results.save(run, Path(name))
+        records.save(run, Path(name))
     return cli("compare", "a.json", "b.json", *options)
 
 
@@ -155,7 +155,7 @@ def compare(cli, before, after, *options):
         (contest(0.5e-3), 0, "-50% +better"),
         (contest(peak_bytes=2**28), 1, "peak memory +128 MiB +256 MiB"),
         (contest(None, status="wrong"), 1, "status +ok +wrong +REGRESSION"),
-        (results.CaseResult(contest().case, failure="crashed"), 1, "ok +crashed +REGRESSION"),
+        (records.CaseResult(contest().case, failure="crashed"), 1, "ok +crashed +REGRESSION"),
     ],
 )
 def test_compare(cli, after, code, said):
@@ -184,6 +184,6 @@ def test_compare_refuses_what_cannot_be_compared(cli):
 
 
 def test_committed_results_were_measured_on_a_gpu():
-    folder = Path(results.__file__).resolve().with_name("results")
+    folder = Path(records.__file__).resolve().with_name("results")
     kinds = {json.loads(path.read_text())["kind"] for path in folder.glob("*.json")}
     assert kinds <= {"measurement"}

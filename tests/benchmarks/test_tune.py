@@ -7,7 +7,7 @@ import pytest
 
 from fusedformer.benchmarks import card, tune
 from fusedformer.benchmarks.cases import suite
-from fusedformer.benchmarks.results import Timing
+from fusedformer.benchmarks.records import Timing
 from fusedformer.benchmarks.workers import Lost
 from fusedformer.kernels import tiles
 from fusedformer.kernels.tiles import Tiles, Tunable
@@ -131,7 +131,7 @@ def test_real_tiles_are_screened_by_compiling_them():
     (search,) = tune.find_searches(plan, 86, "attention_decode")
     assert tune.compile_entry(tune.Entry(search, search.default)) == tune.Resources(True, 0)
     assert not tune.compile_entry(tune.Entry(search, Tiles(16, 128, 8, 5))).fits
-    assert tune.compile_entry(tune.Entry(search, Tiles(16, 128, 1, 1))).spilled_bytes
+    assert tune.compile_entry(tune.Entry(search, Tiles(16, 128, 1, 1))).spills
     assert "power of 2" in tune.compile_entry(tune.Entry(search, Tiles(16, 48, 4, 1)))
 
 
