@@ -13,7 +13,7 @@ def obstacle(x: Tensor, *others: Tensor | None) -> str | None:
         if hasattr(tensor, "__tensor_flatten__"):
             return "the kernels take ordinary tensors, and got a sharded, quantised or jagged one"
     if not torch.compiler.is_compiling():
-        if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
+        if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state():
             return "the kernels cannot run under torch.func transforms or torch.jit.trace"
         if torch.autograd.forward_ad._current_level >= 0:
             return "the kernels have no forward-mode derivative"

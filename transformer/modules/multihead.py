@@ -9,6 +9,7 @@ from fusedformer.kernels.backend import uses_kernels, warn_fallback
 from fusedformer.transformer.modules.fallback import kernels_serve
 from fusedformer.transformer.modules.nested import is_packed, lengths_of, nest, tokens_of
 from fusedformer.transformer.modules.rotary import RotaryEmbedding
+from fusedformer.transformer.modules.split import split_evenly
 
 
 class MultiheadAttention(nn.MultiheadAttention):
@@ -165,8 +166,8 @@ class MultiheadAttention(nn.MultiheadAttention):
             assert weight is not None
             out = F.linear(x, weight, bias)
             count = weight.shape[0] // self.embed_dim
-            out = out.unflatten(-1, (count, self.num_heads, self.head_dim))
-            heads += out.unbind(-3) if count > 1 else [out.squeeze(-3)]
+            parts = split_evenly(out, count) if count > 1 else (out,)
+            heads += [part.unflatten(-1, (self.num_heads, self.head_dim)) for part in parts]
         return heads
 
     def _shape_masks(

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from fusedformer.transformer.modules.split import split_evenly
+
 # Above this many weights, copying them together costs a short input more than the saved launches.
 _CHEAP_TO_COPY = 1 << 20
 
@@ -52,7 +54,7 @@ def join_parameters(layers: Sequence[nn.Module]) -> tuple[Tensor, Tensor | None]
     weights = [layer._parameters["weight"] for layer in layers]
     biases = [layer._parameters["bias"] for layer in layers]
     weight = torch.cat([each for each in weights if each is not None])
-    present = [each for each in biases if each is not None]
+    present: list[Tensor] = [each for each in biases if each is not None]
     return weight, torch.cat(present) if present else None
 
 
@@ -62,6 +64,8 @@ def project(x: Tensor, layers: Sequence[nn.Module]) -> tuple[Tensor, ...]:
     if joined is None:
         return tuple(layer(x) for layer in layers)
     widths = [layer.weight.shape[0] for layer in layers if isinstance(layer, nn.Linear)]
+    if min(widths) == max(widths):
+        return split_evenly(F.linear(x, *joined), len(layers))
     return F.linear(x, *joined).split_with_sizes(widths, dim=-1)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+import torch
 from torch import nn
 
 from fusedformer.transformer.swap.mechanism import Part, overrides_forward, remove_layers
@@ -78,6 +79,11 @@ def _check_model(model: object, function: str) -> None:
 def _make_plan(model: nn.Module, parts: Collection[Part]) -> Plan:
     plan = Plan(model)
     children_first = _children_first(model, {})
+    for module in model.modules():
+        if _is_scripted(module) and not any(
+            _is_scripted(above) for above in plan.ancestors(module)
+        ):
+            plan.reasons[module, "attention"] = "TorchScript code cannot be changed"
     with sandbox():
         for rule in RULES:
             if rule.part in parts:
@@ -86,8 +92,12 @@ def _make_plan(model: nn.Module, parts: Collection[Part]) -> Plan:
     return plan
 
 
+def _is_scripted(module: nn.Module) -> bool:
+    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))  # Newer PyTorch drops it.
+
+
 def _children_first(module: nn.Module, seen: dict[nn.Module, None]) -> list[nn.Module]:
-    if module in seen:
+    if module in seen or _is_scripted(module):
         return []
     seen[module] = None
     return [*(m for child in module.children() for m in _children_first(child, seen)), module]

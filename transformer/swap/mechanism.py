@@ -6,13 +6,19 @@ becomes class attributes. The instance holds no new state, so restoring it is on
 """
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from types import MethodType
-from typing import Any, Literal, NamedTuple, SupportsIndex
+from typing import Any, Literal, NamedTuple, SupportsIndex, TypeVar, cast
 
 from torch import nn
 
 Part = Literal["attention", "norm", "rope", "blocks"]
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _cached(function: F) -> F:
+    """`functools.cache`, with the signature kept for type checkers."""
+    return cast(F, functools.cache(function))
 
 
 class Layer(NamedTuple):
@@ -63,11 +69,14 @@ def _bound_forwards(module: nn.Module) -> list[str]:
 def _set_class(module: nn.Module, cls: type[nn.Module]) -> None:
     stale = _bound_forwards(module)
     module.__class__ = cls
+    # `torch.compile` in PyTorch 2.11 checks a module's class only if its `__dict__` was written to.
+    vars(module)["_swap_touch"] = None
+    del vars(module)["_swap_touch"]
     for name in stale:
         vars(module)[name] = MethodType(cls.forward, module)
 
 
-@functools.cache
+@_cached
 def _with_layer(base: type[nn.Module], layer: Layer) -> type[nn.Module]:
     def reduce(self: nn.Module, protocol: SupportsIndex) -> Any:
         below = vars(type(self)).get("_swap_base")
@@ -92,7 +101,7 @@ def _with_layer(base: type[nn.Module], layer: Layer) -> type[nn.Module]:
     return cls
 
 
-@functools.cache
+@_cached
 def _without_layers(cls: type[nn.Module]) -> type[nn.Module]:
     if not hasattr(cls, "_swap_layers"):
         return cls

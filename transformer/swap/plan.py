@@ -72,7 +72,7 @@ class Plan:
         self.changes: dict[tuple[nn.Module, Part], Change] = {}
         self.reasons: dict[tuple[nn.Module, Part], str] = {}
         self.covered: set[tuple[nn.Module, Part]] = set()
-        self._findings: dict[Hashable, object] = {}
+        self._findings: dict[object, object] = {}
 
     def change_for(self, module: nn.Module, part: Part) -> Change | None:
         """What this part of `module` will be after the swap, be it from this call or an earlier."""
@@ -101,7 +101,7 @@ class Plan:
             module: by_name[name.rpartition(".")[0]] for name, module in by_name.items() if name
         }
 
-    def once(self, key: Hashable, find: Callable[[], T]) -> T:
+    def once(self, key: object, find: Callable[[], T]) -> T:
         """`find()`, run once for each `key` (see `probe.fingerprint`), `LeftAlone` included.
 
         Findings last for one `swap` call: pasted classes read globals, which may change later.

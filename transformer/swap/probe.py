@@ -10,7 +10,7 @@ import hashlib
 import random
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -60,7 +60,7 @@ def attributes(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
 
 
-def fingerprint(module: nn.Module, ignore: Collection[str] = ()) -> Hashable:
+def fingerprint(module: nn.Module, ignore: Collection[str] = ()) -> tuple[Any, ...]:
     """Equal for modules whose probe copies are alike: the key for `Plan.once`.
 
     `ignore` names attributes that are only ever written, such as the last probabilities.
@@ -79,7 +79,7 @@ def fingerprint(module: nn.Module, ignore: Collection[str] = ()) -> Hashable:
 
 def _summary(value: object) -> Hashable:
     if isinstance(value, Tensor):
-        data = _on_cpu(value).contiguous().view(-1).view(torch.uint8).numpy()
+        data = _on_cpu(value).contiguous().view(-1).view(torch.uint8).numpy().data
         return value.shape, value.is_meta, hashlib.sha256(data).digest()
     if isinstance(value, list | tuple):
         return tuple(_summary(item) for item in value)
@@ -104,7 +104,7 @@ def probe_copy(module: nn.Module, ignore: Collection[str] = ()) -> nn.Module:
 
     def duplicate(source: nn.Module) -> nn.Module:
         cls = original_class(source)
-        if cls is nn.Linear and source.weight.numel() > _LARGE_WEIGHT:
+        if cls is nn.Linear and cast(nn.Linear, source).weight.numel() > _LARGE_WEIGHT:
             cls = _HankelLinear
         twin = object.__new__(cls)
         nn.Module.__init__(twin)

@@ -126,11 +126,12 @@ def _keep_current(copy: FunctionType, live: dict[str, Any], names: list[str]) ->
     """Scripts and notebooks reassign their globals, so bring the copied ones up to date."""
     copied = copy.__globals__
 
-    @torch.compiler.assume_constant_result
     def refresh() -> None:
         for name in names:
             if name in live:
                 copied[name] = live[name]
+
+    torch.compiler.assume_constant_result(refresh)  # Run while tracing, not traced.
 
     @functools.wraps(copy)
     def current(*args: Any, **kwargs: Any) -> Any:

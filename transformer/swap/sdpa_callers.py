@@ -94,7 +94,8 @@ def examine_caller(module: nn.Module, plan: Plan) -> Change | None:
 
 def _names_around_call(cls: type[nn.Module]) -> set[str] | None:
     """Everything that the class's methods name, or None if they do not call torch's function."""
-    if not rebound_methods(cls, _spy(callers := [])):
+    callers: list[FunctionType] = []
+    if not rebound_methods(cls, _spy(callers)):
         return None
     names = {
         name for function in (*methods_of(cls).values(), *callers) for name in names_in(function)

@@ -269,6 +269,37 @@ def test_compile_fullgraph(model, x, launches):
     assert sorted(launch.name for launch in launches) == eager
 
 
+def test_model_that_was_compiled_and_run_before_the_swap(device, launches):
+    torch.compiler.reset()
+    compiled = torch.compile(Block().to(device), backend="eager")
+    x = torch.randn(1, 5, 16, device=device)
+    expected = compiled(x)
+    ff.swap(compiled, strict=True)
+    assert_same(compiled(x), expected)
+    assert ran(launches) == {"attention", "norm"}
+    ff.unswap(compiled)
+    launches.clear()
+    assert torch.equal(compiled(x), expected) and not launches
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_is_reported():
+    report = ff.swap(
+        nn.Sequential(nn.LayerNorm(4), torch.jit.script(nn.Sequential(nn.LayerNorm(4))))
+    )
+    assert list(report.swapped) == ["0"] and list(report.skipped) == ["1"]
+
+
+def test_lora_on_torch_nn_layers(model, x, launches):
+    peft = pytest.importorskip("peft")
+    targets = ["self_attn", "linear1", "linear2"]
+    config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
+    original, swapped, _ = twins(peft.get_peft_model(model, config), strict=True)
+    assert_same_step(swapped, original, lambda m: m(x))
+    assert ran(launches) >= {"attention", "norm"}
+
+
 def test_parametrisation_added_after_the_swap(device, launches):
     module = nn.MultiheadAttention(16, 2, device=device)
     ff.swap(module)

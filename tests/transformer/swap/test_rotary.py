@@ -1,5 +1,7 @@
 """The RoPE rule, on pasted Llama-style code and its look-alikes."""
 
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -117,3 +119,18 @@ def test_a_call_that_was_not_probed_runs_the_original(device, launches):
     with pytest.warns(FallbackWarning, match="RoPE"):
         assert_same(swapped(*given, unsqueeze_dim=0), original(*given, unsqueeze_dim=0))
     assert not launches
+
+
+class PastedLlamaAttention(Rotates):
+    def forward(self, q, k, positions):
+        q, k = apply_rotary_pos_emb(q, k, *self.tables(q, positions))
+        return nn.functional.scaled_dot_product_attention(q, k, k, is_causal=True)
+
+
+@pytest.mark.parametrize("first", [{}, {"attention": False}])
+def test_rope_and_attention_in_one_method(first, device, launches):
+    original, swapped, _ = twins(PastedLlamaAttention("tiled").to(device), **first)
+    ff.swap(swapped)
+    given = inputs(device)
+    assert_same(pickle.loads(pickle.dumps(swapped))(*given), original(*given))
+    assert ran(launches) == {"attention", "rope"}

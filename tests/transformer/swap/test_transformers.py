@@ -153,6 +153,8 @@ def test_left_padded_decoder_with_a_position_bias(device):
     inputs = batch("t5", device)
     inputs["decoder_attention_mask"] = torch.tensor([[1, 1, 1, 1], [0, 0, 1, 1]], device=device)
     assert_same_step(swapped, original, lambda model: model(**inputs).logits)
+    original, swapped, _ = twins(build("t5", "sdpa").to(device), norm=False, blocks=False)
+    assert_same(swapped(**inputs).logits, original(**inputs).logits)
 
 
 def test_key_padding_stays_one_row_for_each_sample():
@@ -243,6 +245,22 @@ def test_model_that_shares_the_config_is_not_switched(device, launches):
     assert not model.model.config.use_cache
     ff.unswap(model)
     assert model.config is sibling.config and not model.config.use_cache
+
+
+def test_sub_configs_stay_linked(device, launches):
+    config = transformers.CLIPConfig(
+        text_config={**COMMON, "vocab_size": 40, "bos_token_id": 1, "eos_token_id": 2},
+        vision_config={**COMMON, "image_size": 8, "patch_size": 4},
+    )
+    original, swapped, _ = twins(transformers.CLIPModel(config).to(device), norm=False, strict=True)
+    assert swapped.config.text_config is swapped.text_model.config
+    inputs = {**batch("vit", device), **batch("bert", device)}
+    assert_same_step(swapped, original, lambda model: model(**inputs).logits_per_image)
+    assert ran(launches) == {"attention"}
+    swapped = copy.deepcopy(swapped)
+    ff.unswap(swapped)
+    assert swapped.config.text_config is swapped.text_model.config
+    assert swapped.config.text_config._attn_implementation == "sdpa"
 
 
 def test_swapping_or_unswapping_a_part(device, launches):

@@ -13,8 +13,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from fusedformer.kernels.attention.checks import MAX_HEAD_DIM
 from fusedformer.transformer.swap.code import constants_in, methods_of, names_in
 from fusedformer.transformer.swap.huggingface.configs import (
+    implementation_of,
     make_configs_private,
     set_implementation,
 )
@@ -50,7 +52,7 @@ def examine(module: nn.Module, plan: Plan) -> Change | None:
         return None
     group = plan.once("interface groups", lambda: _groups(plan))[module]
     name = plan.once(("interface", group), lambda: _choose_name(group, plan))
-    ran_eager = module.config._attn_implementation in ("eager", None, ADDITIVE_NAME)
+    ran_eager = implementation_of(module) in ("eager", ADDITIVE_NAME)
 
     def edit() -> None:
         plan.once("private configs", lambda: make_configs_private(plan.model))
@@ -97,7 +99,7 @@ def _groups(plan: Plan) -> dict[nn.Module, _Group]:
 
 def _choose_name(group: _Group, plan: Plan) -> str:
     """The implementation that the group can switch to."""
-    current = {holder.config._attn_implementation or "eager" for holder in group.holders()}
+    current = {implementation_of(holder) for holder in group.holders()}
     if len(current) > 1 or not current <= {"eager", "sdpa", NAME, ADDITIVE_NAME}:
         # flash_attention finds packed sequences in a way of its own, and flex takes other masks.
         raise LeftAlone(
@@ -171,6 +173,8 @@ def _confirm(module: nn.Module) -> None:
     heads = next((n for n in counts if isinstance(n, int)), 2 * groups)
     heads = heads if sinks is None else sinks.numel()
     features = getattr(twin, "head_dim", None) or 8
+    if features > MAX_HEAD_DIM:
+        raise LeftAlone(f"the head dim is {features}, and the kernel takes up to {MAX_HEAD_DIM}")
     offered = {
         "scaling": 0.7 * features**-0.5,
         "softcap": 3.0,

@@ -63,6 +63,11 @@ def make_configs_private(model: nn.Module) -> None:
                 on_unswap(module, functools.partial(_give_back, name, loan))
 
 
+def implementation_of(module: nn.Module) -> str:
+    """The attention that this module's config selects."""
+    return getattr(module.config, "_attn_implementation", None) or "eager"
+
+
 def set_implementation(module: nn.Module, name: str) -> None:
     """Set this module's config alone: the public setter would also force its sub-configs."""
     vars(module.config)[_IMPLEMENTATION] = name

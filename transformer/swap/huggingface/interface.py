@@ -150,21 +150,25 @@ def attend(
         bias = bias.contiguous()  # T5 keeps heads innermost; every sample would pay for that.
     if mask is not None and mask.dtype != torch.bool:
         mask, bias = None, mask if bias is None else mask + bias
-    # Where nothing is causal only an empty sample is blind: not worth a bias for each sample.
-    may_be_blind = length > 1 and sinks is None and (causal or bias is None)
-    if like_eager and mask is not None and may_be_blind:
-        # Eager hides with a finite value, so a padding token that sees nothing attends evenly to
-        # everything, and with left padding the loss reads it. The other rows still skip tiles.
-        mask = mask[:, :, :1] if mask.stride(2) == 0 else mask
-        blind = ~mask.any(dim=-1, keepdim=True)
-        lowest = blind.to(torch.float32) * torch.finfo(torch.float32).min
-        mask, bias = mask | blind, lowest if bias is None else bias + lowest
+    # A padding token may see nothing. Eager, and sdpa with a bias, hide with a finite value, so
+    # it attends evenly to everything; and with left padding, the loss reads it.
+    finite_fill = length > 1 and sinks is None and (like_eager if bias is None else causal)
 
     def run(
         q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, sinks: Any
     ) -> Tensor:
-        sinks = None if sinks is None else sinks.flatten()
-        return attention(q, k, v, mask=mask, bias=bias, sinks=sinks, **options)
+        extra = {**options, "sinks": None if sinks is None else sinks.flatten()}
+        if mask is None or not finite_fill:
+            return attention(q, k, v, mask=mask, bias=bias, **extra)
+        mask = mask[:, :, :1] if mask.stride(2) == 0 else mask
+        blind = ~mask.any(dim=-1, keepdim=True)
+        if like_eager:  # Its gradients too, while the other rows still skip tiles.
+            lowest = blind.to(torch.float32) * torch.finfo(torch.float32).min
+            bias = lowest if bias is None else bias + lowest
+            return attention(q, k, v, mask=mask | blind, bias=bias, **extra)
+        out = attention(q, k, v, mask=mask, bias=bias, **extra)
+        mean = v.mean(dim=2, keepdim=True).repeat_interleave(q.shape[1] // v.shape[1], dim=1)
+        return torch.addcmul(out, mean.to(out.dtype), blind.to(out.dtype))
 
     if splits_heads(q, k, v):
         out = on_shards(run, q, k, v, mask, bias, None if sinks is None else sinks.view(-1, 1, 1))
