@@ -97,11 +97,13 @@ def compare(
     *,
     terms: Terms | None = None,
     yardstick: Formula | None = None,
+    dtype: torch.dtype | None = None,
 ) -> list[Verdict]:
     """Judge `fused(**inputs)` against `formula(**inputs)`.
 
     The results are named `out`, `out1`, ... and `d<name>` for each input that requires a gradient.
-    `yardstick` replaces `formula` as the measure of a fair error.
+    `yardstick` replaces `formula` as the measure of a fair error. `dtype` is the precision in which
+    the gradients' terms are formed, where a gradient itself is stored in a wider one.
     """
     gradients: list[Tensor] = []
     actual = _evaluate(fused, inputs, gradients)
@@ -121,6 +123,7 @@ def compare(
             exact[name],
             gradient=not name.startswith("out"),
             terms=sizes.get(name),
+            dtype=None if name.startswith("out") else dtype,
         )
         for name in exact
     ]

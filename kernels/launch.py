@@ -47,13 +47,53 @@ def launch(
     if kind == "cuda":
         if _ranges.enabled or device.index != torch.cuda.current_device():
             with torch.cuda.device(device), torch.cuda.nvtx.range(kernel.__name__):
-                kernel.run(*args, grid=grid, warmup=False, **options)
+                run_compiled(kernel, grid, device.index, args, options)
         else:
-            kernel.run(*args, grid=grid, warmup=False, **options)
+            run_compiled(kernel, grid, device.index, args, options)
     elif kind == "cpu":
         from fusedformer.kernels.offline.interpreter import run_interpreted
 
         run_interpreted(Launch(kernel, grid, args, options))
+
+
+# By `run_compiled`'s key: the compiled kernel, and the values of its trailing arguments.
+_compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
+_MOST_REMEMBERED = 4096
+
+
+def _signature(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """At least all that Triton specialises on: scalars by value, tensors by dtype and alignment."""
+    return tuple(
+        [
+            arg
+            if arg is None or type(arg) is int
+            else _signature(arg)
+            if isinstance(arg, tuple)
+            else (arg.dtype, arg.data_ptr() % 16)
+            if isinstance(arg, torch.Tensor)
+            else (type(arg), arg)
+            for arg in args
+        ]
+    )
+
+
+def run_compiled(
+    kernel: Any, grid: tuple[int, ...], card: int, args: tuple[Any, ...], options: dict[str, Any]
+) -> None:
+    """Launch on the current device. Repeats skip the JIT's look-up, which halves the host time."""
+    key = (id(kernel), card, _signature(args), *options.items())
+    try:
+        known = _compiled.get(key)
+    except TypeError:  # TMA descriptors have no hash.
+        kernel.run(*args, grid=grid, warmup=False, **options)
+        return
+    if known is not None:
+        known[0][(*grid, 1, 1)[:3]](*args, *known[1])
+    elif (compiled := kernel.run(*args, grid=grid, warmup=False, **options)) is not None:
+        if len(_compiled) >= _MOST_REMEMBERED:
+            _compiled.clear()
+        trailing = list(kernel.signature.parameters.values())[len(args) :]
+        _compiled[key] = compiled, [options.get(p.name, p.default) for p in trailing]
 
 
 @contextlib.contextmanager

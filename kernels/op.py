@@ -34,10 +34,10 @@ def opaque(
 ) -> Callable[P, R]:
     """Make `launcher` traceable as `torch.ops.fusedformer.<name>`, without a gradient.
 
-    `launcher` is annotated as `torch.library.custom_op` requires, unless `schema` is given. It takes
-    a tensor first and returns fresh tensors. `allocate` takes the same arguments and returns them
-    uninitialised, with the same strides; it must not branch on sizes, which may be symbolic. Pass
-    arguments by position.
+    `launcher` is annotated as `torch.library.custom_op` requires, unless `schema` is given. It
+    takes a tensor first and returns fresh tensors. `allocate` takes the same arguments and returns
+    them uninitialised, with the same strides; it must not branch on sizes, which may be symbolic.
+    Pass arguments by position.
     """
     op = _register(name, launcher, allocate, schema)
 

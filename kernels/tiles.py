@@ -127,7 +127,8 @@ def _merge(old: Table, new: Table) -> Table:
 def _parse_tiles(entry: dict[str, Any]) -> Tiles:
     tiles = Tiles(**entry)
     positive = all(type(size) is int and size > 0 for size in tiles[:4])
-    if not positive or tiles.warps.bit_count() > 1 or tiles.family not in FAMILIES:
+    powers = tiles[:3] if tiles.family == "portable" else tiles[2:3]
+    if not positive or any(n.bit_count() > 1 for n in powers) or tiles.family not in FAMILIES:
         raise ValueError(f"{entry} is not a tile configuration")
     return tiles
 

@@ -1,4 +1,4 @@
-"""The main configurations of every kernel: what `inspect` compiles and the tests hold to account."""
+"""The main configurations of every kernel, which `inspect` and the tests compile."""
 
 from collections.abc import Callable
 from functools import partial

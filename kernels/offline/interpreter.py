@@ -55,13 +55,18 @@ def _patches() -> list[tuple[Any, str, Any]]:
     patched |= {
         # `int()` of a one-element array is an error from NumPy 2.4 on.
         (tl.tensor, "__index__"): lambda self: int(self.handle.data.item()),
-        (JITFunction, "__call__"): lambda self, *args, **kw: _rewritten(self.fn)(*args, **kw),
+        (JITFunction, "__call__"): _call,
+        (stock.InterpretedFunction, "__call__"): _call,  # What `TRITON_INTERPRET=1` makes of them.
         (JITFunction, "__get__"): _bind,
         (stock.ReduceOps, "sum"): _sum_as_tree,
         (stock, "_get_np_dtype"): _cached_by_name(stock._get_np_dtype),
         (stock.interpreter_builder, "options"): OPTIONS,
     }
     return [(owner, name, value) for (owner, name), value in patched.items()]
+
+
+def _call(helper: Any, *args: Any, **named: Any) -> Any:
+    return _rewritten(helper.fn)(*args, **named)
 
 
 def _bind(helper: Any, instance: Any, owner: Any = None) -> Any:
@@ -134,8 +139,8 @@ def run_interpreted(launch: Launch) -> None:
             builder.begin(launch.name, bound.args)
             random.Random(0).shuffle(programs)
         arguments = [
-            value if parameter.is_constexpr else as_argument(value)
-            for parameter, value in zip(kernel.params, bound.args, strict=True)
+            value if kernel.fn.__annotations__.get(name) is tl.constexpr else as_argument(value)
+            for name, value in bound.arguments.items()
         ]
         builder.set_grid_dim(*grid)
         for program in programs:

@@ -3,6 +3,8 @@
 import functools
 
 import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusedformer as ff
 from fusedformer.kernels import accuracy, tiles
@@ -40,6 +42,18 @@ def next_dropout_factors(device, rows, k_len, p):
     return dropout_factors(keys, k_len, p).unflatten(0, rows)
 
 
+def fp32_yardstick(q, k, *, causal=False, scale=None, **others):
+    """On a GPU, SDPA's efficient backend where it takes the input: it uses tensor cores too."""
+    if others or not q.is_cuda or q.dtype != torch.float32 or q.shape[1:3] != k.shape[1:3]:
+        return None
+
+    def efficient(q, k, v):
+        with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale)
+
+    return efficient
+
+
 def verdicts(q, k, v, *, lse=False, fused=None, **options):
     """Judge the kernels, or `fused` in their place, on the outputs and all gradients."""
     inputs = {"q": q, "k": k, "v": v}
@@ -54,6 +68,8 @@ def verdicts(q, k, v, *, lse=False, fused=None, **options):
             functools.partial(getattr(reference, name), **exact),
             inputs,
             terms=functools.partial(attention_terms, **exact),
+            yardstick=None if lse or len(inputs) > 3 else fp32_yardstick(q, k, **options),
+            dtype=q.dtype,
         )
     names = {launch.name for launch in launches}
     assert "attention_forward" in names
@@ -116,6 +132,7 @@ def check_packed(device, q_lengths, k_lengths, *, dtype=torch.float32, spare=0, 
             functools.partial(reference.varlen_attention, **exact),
             inputs,
             terms=terms,
+            dtype=dtype,
         )
     assert {"attention_forward", "attention_backward_keys"} <= {x.name for x in launches}
     accuracy.require(results)
