@@ -11,5 +11,5 @@ found = find_namespace_packages(
 setup(
     packages=["fusedformer", "fusedformer.cli", *(f"fusedformer.{name}" for name in found)],
     package_dir={f"fusedformer.{folder}": folder for folder in FOLDERS},
-    package_data={"": ["py.typed", "*.json", "*.html", "*.css"]},
+    package_data={"": ["py.typed", "*.json"]},
 )

@@ -1,32 +1,49 @@
 """Fused Triton kernels for attention, RoPE and norms, and `swap` to put them into a model."""
 
-import importlib
 from pathlib import Path
-from typing import Any
 
 __version__ = "0.1.0"
 
-_HOMES = {
-    "kernels.backend": ["interpret"],
-    "kernels.attention.api": ["attention", "attention_with_lse", "varlen_attention"],
-    "kernels.attention.sdpa": ["scaled_dot_product_attention"],
-    "kernels.rope.api": ["rope", "rope_qk"],
-    "kernels.rope.tables": ["RopeTables"],
-    "kernels.norm.api": ["layer_norm", "rms_norm", "add_norm"],
-    "kernels.loss.api": ["linear_cross_entropy", "linear_smoothed_kl"],
-    "transformer.modules.norm": ["LayerNorm", "RMSNorm"],
-    "transformer.modules.rotary": ["RotaryEmbedding"],
-    "transformer.modules.multihead": ["MultiheadAttention"],
-    "transformer.swap.api": ["swap", "unswap", "SwapReport"],
-}
-
+# In a checkout the three source folders are reached through links, which a copy may have lost.
 if not Path(__file__).with_name("kernels").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
+from fusedformer.benchmarks.profile.step import profile
+from fusedformer.kernels.activation import bias_relu_dropout
+from fusedformer.kernels.attention.api import attention, attention_with_lse, varlen_attention
+from fusedformer.kernels.attention.sdpa import scaled_dot_product_attention
+from fusedformer.kernels.backend import FallbackWarning, interpret
+from fusedformer.kernels.loss.api import linear_cross_entropy, linear_smoothed_kl
+from fusedformer.kernels.norm.api import add_norm, layer_norm, rms_norm
+from fusedformer.kernels.rope.api import rope, rope_qk
+from fusedformer.kernels.rope.tables import RopeTables
+from fusedformer.transformer.modules.multihead import MultiheadAttention
+from fusedformer.transformer.modules.norm import LayerNorm, RMSNorm
+from fusedformer.transformer.modules.rotary import RotaryEmbedding
+from fusedformer.transformer.swap.api import SwapReport, swap, unswap
 
-def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names:
-            globals()[name] = getattr(importlib.import_module(f"fusedformer.{module}"), name)
-            return globals()[name]
-    raise AttributeError(name)
+__all__ = [
+    "FallbackWarning",
+    "LayerNorm",
+    "MultiheadAttention",
+    "RMSNorm",
+    "RopeTables",
+    "RotaryEmbedding",
+    "SwapReport",
+    "add_norm",
+    "attention",
+    "attention_with_lse",
+    "bias_relu_dropout",
+    "interpret",
+    "layer_norm",
+    "linear_cross_entropy",
+    "linear_smoothed_kl",
+    "profile",
+    "rms_norm",
+    "rope",
+    "rope_qk",
+    "scaled_dot_product_attention",
+    "swap",
+    "unswap",
+    "varlen_attention",
+]

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,6 +17,15 @@ OLDEST_ARCHITECTURE = 80
 SHARED_MEMORY = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
 
 _NO_TRITON = "Triton is not installed; it is available on Linux, with `pip install triton`"
+
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _constant_when_compiled(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the seconds that its imports take."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 class _Offline:
@@ -57,7 +67,7 @@ def _card(device: torch.device) -> tuple[int, int]:
     return card.major * 10 + card.minor, card.multi_processor_count
 
 
-@torch.compiler.assume_constant_result
+@_constant_when_compiled
 def architecture(device: torch.device) -> int:
     """The compute capability that kernels on `device` are built for: 90 for an H100."""
     return _card(device)[0] if device.type == "cuda" else offline.architecture
@@ -91,7 +101,7 @@ def unsupported(tensor: torch.Tensor) -> str | None:
 _warned: set[str] = set()
 
 
-@torch.compiler.assume_constant_result
+@_constant_when_compiled
 def warn_fallback(reason: str) -> None:
     """Say, once per reason, that a drop-in runs the original code. Safe under `torch.compile`."""
     if reason not in _warned:

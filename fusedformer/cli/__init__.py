@@ -1,12 +1,10 @@
 """The `fusedformer` command: one module, and one function of the same name, per subcommand."""
 
-import importlib
-import importlib.util
 import sys
 
 import typer
 
-COMMANDS = ("bench", "compare", "profile", "tune", "inspect", "train", "generate")
+from fusedformer.cli import bench, compare, generate, inspect, profile, train, tune
 
 app = typer.Typer(
     help="Check, time and tune fusedformer's kernels, and train its reference models.",
@@ -14,10 +12,16 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for name in COMMANDS:
-    if importlib.util.find_spec(f"fusedformer.cli.{name}"):
-        app.command(name)(getattr(importlib.import_module(f"fusedformer.cli.{name}"), name))
-app.callback()(lambda: None)
+for command in (
+    bench.bench,
+    compare.compare,
+    profile.profile,
+    tune.tune,
+    inspect.inspect,
+    train.train,
+    generate.generate,
+):
+    app.command()(command)
 
 
 def main() -> None:

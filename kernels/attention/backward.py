@@ -11,7 +11,7 @@ from fusedformer.kernels.attention.gradients import (
     load_delta,
     recompute,
     scores_gradient,
-    store_pairs,
+    store_bias_gradient,
 )
 from fusedformer.kernels.attention.operands import (
     Source,
@@ -91,9 +91,7 @@ def attention_backward_queries(
                 )
                 d_scores = scores_gradient(tile, delta)
                 if d_bias is not None:
-                    store_pairs(
-                        d_bias, d_scores, sample, head, queries, keys, q_rows, rules.bias.keys
-                    )
+                    store_bias_gradient(d_bias, d_scores, rules, sequence, head, queries, keys)
                 d_dots = dots_gradient(d_scores, dots, tile.scores, rules, MASKED)
                 total = weighted_sums(d_dots, k_tile, total, PRECISION)
             start, stop = next_run(
@@ -179,9 +177,7 @@ def attention_backward_keys(
                         ]
                     d_scores = scores_gradient(tile, delta)
                     if d_bias is not None:
-                        store_pairs(
-                            d_bias, d_scores, sample, head, queries, keys, q_rows, rules.bias.keys
-                        )
+                        store_bias_gradient(d_bias, d_scores, rules, sequence, head, queries, keys)
                     d_dots = dots_gradient(d_scores, dots, tile.scores, rules, MASKED)
                     d_dots = d_dots.to(q_tile.dtype)
                     if dk.tensor is not None:

@@ -5,7 +5,7 @@ from fusedformer.kernels.attention.gradients import (
     load_delta,
     recompute,
     scores_gradient,
-    store_pairs,
+    store_bias_gradient,
 )
 from fusedformer.kernels.attention.operands import Source, load_keys, load_queries
 from fusedformer.kernels.attention.products import pair_products
@@ -82,4 +82,5 @@ def attention_backward_bias(
         total, own_keys = tl.sum(total, 1)[:, None], tl.zeros([1, 1], tl.int32)
     else:
         own_keys = (column * COLUMNS + key_lanes)[None, :]
-    store_pairs(d_bias, total, sample, head, own_queries, own_keys, q_rows, rules.bias.keys)
+    sequence = locate(batch, sample, q_rows, k_rows, offset)
+    store_bias_gradient(d_bias, total, rules, sequence, head, own_queries, own_keys)

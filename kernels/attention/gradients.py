@@ -31,7 +31,9 @@ class Recomputed(NamedTuple):
 @triton.jit
 def through_dropout(values: tl.tensor, keep: tl.tensor, rules: Rules) -> tl.tensor:
     """Probabilities on their way forward, or their gradient on its way back."""
-    return values * tl.where(keep, rules.dropout.rescale, 0.0)
+    if rules.dropout is not None:
+        values *= tl.where(keep, rules.dropout.rescale, 0.0)
+    return values
 
 
 @triton.jit
@@ -90,15 +92,16 @@ def load_delta(
 
 
 @triton.jit
-def store_pairs(
+def store_bias_gradient(
     target: Strided,
     tile: tl.tensor,
-    batch: tl.tensor,
+    rules: Rules,
+    sequence: Sequence,
     head: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
-    q_len: int,
-    k_len: int,
 ) -> None:
-    pointers = address(target, batch, head, queries, keys)
-    tl.store(pointers, tile.to(target.ptr.dtype.element_ty), (queries < q_len) & (keys < k_len))
+    if rules.bias is not None:
+        pointers = address(target, sequence.batch, head, queries, keys)
+        inside = (queries < sequence.q_len) & (keys < rules.bias.keys)
+        tl.store(pointers, tile.to(target.ptr.dtype.element_ty), inside)

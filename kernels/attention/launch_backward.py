@@ -14,10 +14,10 @@ from fusedformer.kernels.attention.bias_gradient import attention_backward_bias
 from fusedformer.kernels.attention.gradients import RowBuffers
 from fusedformer.kernels.attention.hopper import selection as hopper
 from fusedformer.kernels.attention.operands import ABSENT, Source, operand
-from fusedformer.kernels.attention.plan import Plan, broadcast_strides, empty_like_heads, plain
+from fusedformer.kernels.attention.plan import Plan, broadcast, empty_like_heads, plain
 from fusedformer.kernels.attention.problem import Problem
 from fusedformer.kernels.launch import ceil_div
-from fusedformer.kernels.strided import Strided, strided
+from fusedformer.kernels.strided import strided
 
 
 def allocate_backward(problem: Problem, needs_bias: bool, needs_sinks: bool) -> list[Tensor]:
@@ -147,7 +147,7 @@ def _bias_pass(plan: Plan, inputs: tuple[Source, ...], d_bias: Tensor, buffers: 
         attention_backward_bias,
         (math.prod(counts) // steps,),
         tiles,
-        *(*inputs, Strided(target, *broadcast_strides(target)), buffers, plan.batch, plan.rules),
+        *(*inputs, broadcast(target), buffers, plan.batch, plan.rules),
         *(full[0], plan.q_rows, plan.k_rows, plan.problem.offset, steps),
         **dict(zip(("SUM_SAMPLES", "SUM_HEADS", "SUM_QUERIES", "SUM_KEYS"), summed, strict=True)),
     )

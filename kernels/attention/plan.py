@@ -40,8 +40,8 @@ def _pairs(tensor: Tensor | None, k_len: int) -> Pairs | None:
     return Pairs(tensor, batch, head, query, key, k_len, _FLAGS[query != 0])
 
 
-def _cells(summary: Tensor | None) -> Strided | None:
-    return None if summary is None else Strided(summary, *broadcast_strides(summary))
+def broadcast(tensor: Tensor | None) -> Strided | None:
+    return None if tensor is None else Strided(tensor, *broadcast_strides(tensor))
 
 
 def _precision(q: Tensor) -> str:
@@ -74,12 +74,12 @@ class Plan:
             p.behind,
             p.ahead,
             _pairs(p.mask, self.k_rows),
-            _cells(p.mask_summary),
+            broadcast(p.mask_summary),
             HIDDEN_SCORE if p.blind_mean else None,
             p.softcap,
             _pairs(p.bias, self.k_rows),
-            _cells(p.bias_summary),
-            None if p.slopes is None else Strided(p.slopes, *broadcast_strides(p.slopes), 0, 0),
+            broadcast(p.bias_summary),
+            None if p.slopes is None else broadcast(p.slopes[..., None, None]),
             describe_dropout(p.dropout_keys, self.max_k, p.dropout_p),
         )
 

@@ -114,7 +114,7 @@ def _broadcast_batch(q: Tensor, k: Tensor, v: Tensor) -> torch.Size:
                 "the batch dimensions of query, key and value must broadcast, got "
                 f"{list(q.shape)}, {list(k.shape)} and {list(v.shape)}."
             )
-    return torch.broadcast_shapes(*shapes)
+    return torch.Size(torch.broadcast_shapes(*shapes))
 
 
 def _flatten(x: Tensor, batch: torch.Size) -> Tensor:

@@ -31,7 +31,7 @@ def attention_terms(
     d_scores = weights * d_weights
 
     def by_key_head(x: Tensor) -> Tensor:
-        return x.unflatten(1, (-1, group)).sum(2)
+        return torch.unflatten(x, 1, (-1, group)).sum(2)
 
     terms = {
         "out": weights * factors @ v,

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fusedformer.kernels.backend import SHARED_MEMORY
 from fusedformer.kernels.tiles import Tiles, Tunable
@@ -82,7 +82,8 @@ def _shrink(kernel: str, architecture: int, variant: Variant, tiles: Tiles) -> T
     steps = [("stages", 2), (streamed, 32), (own, 64), (streamed, 16), ("stages", 1)]
     for field, most in [*steps, (own, 32), (own, 16)]:
         if _shared_bytes(kernel, architecture, variant, tiles) > limit:
-            tiles = Tiles(**tiles._asdict() | {field: min(getattr(tiles, field), most)})
+            smaller: dict[str, Any] = {field: min(getattr(tiles, field), most)}
+            tiles = tiles._replace(**smaller)
     # A warp takes 16 rows. Below wgmma's 64 rows, wide heads are shared out among more warps.
     rows = getattr(tiles, own)
     useful = rows // 16 if rows >= 64 else max(rows // 16, variant.dim // 32)
@@ -119,7 +120,7 @@ def _default(kernel: str, architecture: int, variant: Variant) -> Tiles:
     else:
         table = _HOPPER if architecture in (90, 100) else _AMPERE
         entries = table[kernel, "half" if half else "full"]
-        tiles = next(Tiles(*sizes) for dim, *sizes in entries if variant.dim <= dim)
+        tiles = next(Tiles(*entry[1:]) for entry in entries if variant.dim <= entry[0])
     tiles = tiles._replace(
         rows=min(tiles.rows, variant.queries), columns=min(tiles.columns, variant.keys)
     )

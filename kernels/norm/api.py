@@ -159,7 +159,7 @@ def _norm(
         weight, bias = (None if p is None else p.flatten() for p in (weight, bias))
         flat = x.flatten(-rank)
         out = _norm(flat, math.prod(shape), weight, bias, eps, kind, weight_offset, out_dtype)
-        return out.unflatten(-1, shape)
+        return torch.unflatten(out, -1, shape)
     out_dtype = _result_dtype(x, kind, out_dtype)
     if uses_kernels(x) and x.numel():
         reason = unsupported(x) or (None if out_dtype in DTYPES else _NO_FLOAT64)

@@ -49,21 +49,21 @@ def _packed() -> None:
     out.backward(torch.empty_like(out))
 
 
+_BY_HEAD_DIM: dict[str, Callable[[int], None]] = {
+    "causal bf16": partial(_train, 4096, causal=True),
+    "full fp16": partial(_train, 4096, dtype=torch.float16),
+    "causal fp32": partial(_train, 4096, dtype=torch.float32, causal=True),
+    "mask dropout bf16": _with_mask,
+    "bias bf16": _with_bias,
+    "rope bf16": _with_rope,
+    "decode bf16": _decode,
+}
 ATTENTION: Configurations = {
     **{
         f"attention {label} d{dim}": partial(run, dim)
-        for label, run in {
-            "causal bf16": partial(_train, 4096, causal=True),
-            "full fp16": partial(_train, 4096, dtype=torch.float16),
-            "mask dropout bf16": _with_mask,
-            "bias bf16": _with_bias,
-            "rope bf16": _with_rope,
-            "decode bf16": _decode,
-        }.items()
+        for label, run in _BY_HEAD_DIM.items()
         for dim in (64, 128)
     },
-    "attention causal fp32 d64": partial(_train, 4096, 64, torch.float32, causal=True),
-    "attention causal fp32 d128": partial(_train, 4096, 128, torch.float32, causal=True),
     "attention length 32 bf16 d16": partial(_train, 32, 16, causal=True),
     "attention length 128 bf16 d64": partial(_train, 128, 64, causal=True),
     "attention packed bf16 d64": _packed,
