@@ -6,6 +6,7 @@ present tiles in an interleaved final.
 """
 
 import contextlib
+import dataclasses
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -47,6 +48,8 @@ class Search:
     present: Tiles
     candidates: tuple[Tiles, ...]
     """Starts with the present tiles."""
+    between_families: bool
+    """Whether it chooses between the portable kernels and another family."""
 
 
 class Entry(NamedTuple):
@@ -88,25 +91,46 @@ class Finding:
 def find_searches(
     cases: Sequence[Case], architecture: int, kernel: str = "", most: int | None = None
 ) -> list[Search]:
-    """Each variant that `cases` ask tiles for, with the first case that does."""
+    """Each variant that `cases` ask tiles for, with the first case that does.
+
+    The choices between families come last in each case, so that they meet tuned portable kernels.
+    """
     searches: dict[tuple[str, str], Search] = {}
     for case in cases:
-        for stage in _build(case, card.Absent()).work:
-            with dry_run(architecture), tables.watch_lookups() as lookups:
-                _build(case, card.Absent()).candidates[0].start(stage)(0)
-            for tunable, _, variant in lookups:
-                default, present = (
-                    tunable.default(architecture, variant),
-                    tunable.tiles(architecture, variant),
-                )
-                others = tunable.candidates(architecture, variant)
-                candidates = tuple(dict.fromkeys([present, default, *others]))[:most]
-                key = tunable.kernel, str(variant)
-                if kernel in tunable.kernel and key not in searches:
-                    searches[key] = Search(
-                        *key, architecture, case, stage, default, present, candidates
-                    )
+        found = sorted(_searches_of(case, architecture), key=lambda s: s.between_families)
+        for search in (search for search in found if kernel in search.kernel):
+            limited = dataclasses.replace(search, candidates=search.candidates[:most])
+            searches.setdefault((search.kernel, search.variant), limited)
     return list(searches.values())
+
+
+def _searches_of(case: Case, architecture: int) -> Iterator[Search]:
+    workload = _build(case, card.Absent())
+    for stage in workload.work:
+        # An entry for another family would keep the portable kernels from asking for their tiles.
+        with (
+            dry_run(architecture),
+            tables.forced(family="portable"),
+            tables.watch_lookups() as seen,
+        ):
+            workload.candidates[0].start(stage)(0)
+        for tunable, _, variant in seen:
+            default, present = (f(architecture, variant) for f in (tunable.default, tunable.tiles))
+            candidates = tuple(
+                dict.fromkeys([present, default, *tunable.candidates(architecture, variant)])
+            )
+            mixed = any(tiles.family != "portable" for tiles in candidates)
+            yield Search(
+                tunable.kernel,
+                str(variant),
+                architecture,
+                case,
+                stage,
+                default,
+                present,
+                candidates,
+                mixed,
+            )
 
 
 def run_searches(
@@ -171,7 +195,7 @@ def _race(finding: Finding, runner: Pool, until: float, losses: Counter[tuple[st
     search = finding.search
     seconds: dict[Tiles, float] = {}
     for tiles in (tiles for tiles in search.candidates if tiles not in finding.dropped):
-        untried = tiles.family != search.default.family
+        untried = tiles.family != "portable"
         if untried and losses[search.kernel, tiles.family] >= _MOST_LOSSES:
             finding.dropped[tiles] = "skipped: its family has hung or crashed twice"
             continue
@@ -223,7 +247,8 @@ def try_entry(entry: Entry) -> float | str:
     check = workload.candidates[0].check
     assert check is not None
     with _using(entry):
-        for stage in workload.work:
+        # Kernels that synchronise by hand can go wrong on some runs only.
+        for stage in list(workload.work) * (1 if entry.tiles.family == "portable" else 3):
             if (outcome := check(stage)).error > 1:
                 return f"wrong: {outcome.note}"
     return time_entries([entry], _HEAT)[entry.tiles].median
@@ -250,7 +275,8 @@ def time_entries(entries: list[Entry], effort: timing.Effort | None = None) -> d
 @contextlib.contextmanager
 def _using(entry: Entry) -> Iterator[None]:
     tables.reload_tables()  # The winners so far are part of what is being checked.
-    with tables.forced({entry.search.kernel: entry.tiles}), interpret():
+    family = None if entry.search.between_families else "portable"
+    with tables.forced({entry.search.kernel: entry.tiles}, family=family), interpret():
         yield
 
 

@@ -91,6 +91,14 @@ def summary(run: Run) -> list[Part]:
     tally = Counter(verdict.outcome for verdict in verdicts)
     gaps.caption = ", ".join(f"{tally[word]} {word.lower()}" for word in _OUTCOME_TONES) + "."
     targets = _by_target(verdicts)
+    absent: dict[str, set[str]] = defaultdict(set)
+    for result in run.results:
+        for row in result.measurements:
+            if row.role == "peer" and row.status not in ("ok", "refused"):
+                absent[f"{row.candidate} ({row.status})"].add(result.case.family)
+    targets.notes += [
+        f"Judged without {peer} in {', '.join(sorted(ids))}." for peer, ids in absent.items()
+    ]
     if run.brief:
         targets.notes.append(
             "The quick run leaves out the peers that need torch.compile, so a target that is met "

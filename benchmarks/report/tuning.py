@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from fusedformer.benchmarks.report import units
 from fusedformer.benchmarks.report.document import Cell, Table
 from fusedformer.benchmarks.tune import Finding
+from fusedformer.kernels.attention.hopper.selection import PORTABLE
 from fusedformer.kernels.tiles import Tiles
 
 _ROUTINE = ("spills", "does not fit", "serialises wgmma")
@@ -43,5 +44,7 @@ def describe(findings: Sequence[Finding]) -> Table:
 
 
 def _name(tiles: Tiles) -> str:
+    if tiles == PORTABLE:
+        return "portable kernels"
     family = "" if tiles.family == "portable" else f" {tiles.family}"
     return f"{tiles.rows}x{tiles.columns}/{tiles.warps}/{tiles.stages}{family}"

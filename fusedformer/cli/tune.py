@@ -63,6 +63,8 @@ def tune(
     plan = cases.plan(chosen, suite, tiny=rehearse, changes=changes)
     plan = [case for case in plan if case.origin != "odd"]
     searches = tune.find_searches(plan, architecture, kernel, candidates)
+    if rehearse:  # The interpreter runs only the portable kernels.
+        searches = [search for search in searches if not search.between_families]
     if not searches:
         raise ValueError(f"Those cases run no tunable kernel with {kernel!r} in its name.")
     findings, stored, tuned_on = [], 0, environment.describe(host)

@@ -55,7 +55,9 @@ def test_backward_is_training_less_forward():
 def test_a_wrong_result_meets_no_target_and_the_worst_gap_comes_first():
     run = invented_run(contest(1e-6, 1, status="wrong"), contest(5e-4, 2), contest(2e-3, 4))
     assert [verdict.ratio for verdict in worst_first(run)] == [0.75, 3.0, None]
+    run.results[1].measurements.append(row("Liger", None, status="missing"))
     text = document.plain_text(tables.summary(run))
+    assert "Judged without Liger (missing) in A1." in text
     assert "1 met, 1 missed, 1 not judged" in text
     assert re.search(r"Failures.*length=1 .*Worst gaps.*length=4 .*MISSED in 1 of 3", text, re.S)
 

@@ -10,6 +10,7 @@ from fusedformer.benchmarks.cases import suite
 from fusedformer.benchmarks.records import Timing
 from fusedformer.benchmarks.workers import Lost
 from fusedformer.kernels import tiles
+from fusedformer.kernels.offline.compiler import dry_run
 from fusedformer.kernels.tiles import Tiles, Tunable
 from tests.benchmarks import stand_ins
 
@@ -123,6 +124,28 @@ def test_the_suite_reaches_each_kernel_once_per_variant():
         *("attention_backward_keys", "attention_backward_bias"),
         *("norm_forward", "norm_backward", "rope"),
     }
+
+
+def test_a_stored_hopper_entry_hides_no_portable_kernel_from_the_tuner():
+    def find():
+        return tune.find_searches(suite.plan(suite.select(["A7"]), "quick"), 90)
+
+    def launched(search, chosen):
+        workload = tune._build(search.case, card.Absent())
+        with tune._using(tune.Entry(search, chosen)), dry_run() as launches:
+            workload.candidates[0].start("forward")(0)
+        return [launch.name for launch in launches]
+
+    first = find()
+    assert [search.between_families for search in first] == [False] * 3 + [True] * 2
+    hopper = first[3].candidates[1]
+    tiles.update_table(tiles.user_table(90), {first[3].kernel: {first[3].variant: hopper}}, {})
+    again = find()
+    assert [search.kernel for search in again] == [search.kernel for search in first]
+    assert again[3].present == hopper
+    assert launched(again[0], again[0].default) == ["attention_forward"]
+    assert launched(again[3], again[3].default) == ["attention_forward"]
+    assert launched(again[3], hopper) == ["attention_hopper_forward"]
 
 
 @pytest.mark.slow
