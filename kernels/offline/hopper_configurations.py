@@ -26,13 +26,15 @@ def _train(
         out.backward(torch.empty_like(out))
 
 
+_BY_HEAD_DIM: dict[str, Callable[[int], None]] = {
+    "full fp16": partial(_train, torch.float16),
+    "causal bf16": partial(_train, torch.bfloat16, causal=True),
+    "causal grouped bf16": partial(_train, torch.bfloat16, kv_heads=4, causal=True),
+    "mask bf16": partial(_train, torch.bfloat16, masked=True),
+    "mask dropout bf16": partial(_train, torch.bfloat16, masked=True, dropout_p=0.1),
+}
 CONFIGURATIONS: dict[str, Callable[[], object]] = {
-    "hopper bf16 64": partial(_train, torch.bfloat16, 64),
-    "hopper bf16 128": partial(_train, torch.bfloat16, 128),
-    "hopper fp16 64 causal": partial(_train, torch.float16, 64, causal=True),
-    "hopper bf16 128 causal grouped": partial(_train, torch.bfloat16, 128, 4, causal=True),
-    "hopper bf16 64 mask dropout": partial(_train, torch.bfloat16, 64, masked=True, dropout_p=0.1),
-    "hopper bf16 128 mask dropout": partial(
-        _train, torch.bfloat16, 128, masked=True, dropout_p=0.1
-    ),
+    f"hopper {label} d{dim}": partial(run, dim)
+    for label, run in _BY_HEAD_DIM.items()
+    for dim in (64, 128)
 }

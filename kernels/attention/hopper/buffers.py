@@ -60,6 +60,34 @@ def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
 
 
 @jit
+def pinned(value: gl.tensor) -> gl.tensor:
+    """`value`, computed by this point and unknown before it. Costs no instruction.
+
+    LLVM otherwise sinks work past a wait that it should overlap, and hoists the addresses of a rare
+    branch out of the loop, into registers that the accumulators need.
+    """
+    return gl.inline_asm_elementwise(
+        "mov.b32 $0, $1;", "=r,r", [value], value.dtype, is_pure=False, pack=1
+    )
+
+
+@jit
+def packed(operand: gl.tensor) -> gl.tensor:
+    """A 16-bit operand as whole registers, for a loop to carry: LLVM would shuffle the halves."""
+    return gl.inline_asm_elementwise(
+        "mov.b32 $0, $2; mov.b32 $1, 0;", "=r,=r,r", [operand], gl.int32, is_pure=False, pack=2
+    )
+
+
+@jit
+def unpacked(words: gl.tensor, blocks: gl.shared_memory_descriptor) -> gl.tensor:
+    """The way back, to the dtype of the other operand's `blocks`."""
+    return gl.inline_asm_elementwise(
+        "mov.b32 $0, $1;", "=r,r,r", [words], blocks.dtype, is_pure=False, pack=2
+    )
+
+
+@jit
 def start_product(a: gl.base_value, b: gl.shared_memory_descriptor) -> gl.base_value:
     """Issue `a @ b`. The result is there after `wgmma_wait`."""
     return wgmma(a, b, zeros(b.shape[1]), use_acc=False, is_async=True)
@@ -86,5 +114,6 @@ def send_rows(
     tile: gl.tensor,
 ) -> None:
     """Store `tile` from row `first` on, through one of `blocks`. TMA drops rows past the end."""
+    index = pinned(gl.to_tensor(index))
     stage(matrix(blocks, index), tile.to(tensor.dtype))
     tma_store(tensor, [sample, head, first, 0], blocks.index(index))

@@ -1,6 +1,7 @@
 """The host side of both passes: TMA descriptors, work buffers, register budgets and launches."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -11,11 +12,14 @@ from fusedformer.kernels.attention.hopper import queries
 from fusedformer.kernels.attention.hopper.backward import attention_hopper_backward
 from fusedformer.kernels.attention.hopper.forward import attention_hopper_forward
 from fusedformer.kernels.attention.hopper.language import TensorDescriptor, gl
+from fusedformer.kernels.attention.hopper.mask_bits import THREADS, attention_hopper_mask_bits
 from fusedformer.kernels.attention.hopper.selection import tma_accepts
-from fusedformer.kernels.attention.plan import Plan, plain
+from fusedformer.kernels.attention.plan import Plan, broadcast_strides, plain
 from fusedformer.kernels.attention.softmax import Statistics
+from fusedformer.kernels.attention.summary import CELL_SIZE
 from fusedformer.kernels.backend import multiprocessors
 from fusedformer.kernels.launch import ceil_div, launch
+from fusedformer.kernels.strided import Strided
 from fusedformer.kernels.tiles import Tiles
 
 _PART = 64
@@ -36,9 +40,32 @@ def _blocks(tensor: Tensor, rows: int = _PART) -> Any:
     return TensorDescriptor(tensor, shape, strides, [1, 1, rows, width], _layout(128, 16, 4))
 
 
+def _words(vector: Tensor, count: int) -> Any:
+    return TensorDescriptor.from_tensor(vector, [count], _layout(0, 32, 1))
+
+
 def _is_uneven(plan: Plan) -> bool:
     """Whether jobs differ in length, so that programs should claim them as they go."""
     return plan.variant.banded or plan.problem.mask is not None
+
+
+def _mask_bits(plan: Plan, transposed: bool) -> Strided | None:
+    """The mask as bits, broadcast along the axes that the mask is."""
+    summary = plan.problem.mask_summary
+    if summary is None:
+        return None
+    cells = (*summary.shape[:3], ceil_div(plan.k_rows, CELL_SIZE))
+    words = summary.new_empty((*cells, THREADS.value), dtype=torch.int32)
+    bits = Strided(words, *broadcast_strides(words)[:4])
+    rules = plan.rules._replace(behind=None, ahead=None, dropout=None)
+    launch(
+        attention_hopper_mask_bits,
+        (math.prod(cells),),
+        plan.device,
+        *(bits, plan.batch, rules, cells[1], plan.q_rows, plan.k_rows, cells[2]),
+        TRANSPOSED=transposed,
+    )
+    return bits
 
 
 def _launch_persistent(
@@ -48,17 +75,18 @@ def _launch_persistent(
     heads: int,
     tiles: int,
     consumers: int,
+    producer: int,
     **constants: Any,
 ) -> None:
+    """One program for each multiprocessor. `producer` is the registers of a producer's thread."""
     jobs = plan.problem.samples * heads * tiles
     # The warpgroups start with equal shares of the register file, then the producer's gives way.
     share = 512 // (consumers + 1) // 8 * 8
-    producer = 32 if consumers == 3 else 40
     launch(
         kernel,
         (min(jobs, multiprocessors(plan.device)),),
         plan.device,
-        *(*tensors, plan.batch, plan.rules, *plan.sizes(tiles), jobs),
+        *(*tensors, plan.batch, plan.rules._replace(mask=None), *plan.sizes(tiles), jobs),
         REGISTERS=share + (share - producer) // consumers,
         PRODUCER_REGISTERS=producer,
         maxnreg=share,
@@ -72,13 +100,16 @@ def forward(plan: Plan, tiles: Tiles, out: Tensor, statistics: Statistics) -> No
     count, consumers = ceil_div(plan.q_rows, tiles.rows), tiles.rows // _PART
     claimed = q.new_zeros(1, dtype=torch.int32) if _is_uneven(plan) else None
     inputs = (_blocks(q), _blocks(k, tiles.columns), _blocks(v, tiles.columns))
+    keys = plan.problem.dropout_keys
+    columns = None if keys is None else _words(keys, tiles.columns)
     _launch_persistent(
         attention_hopper_forward,
         plan,
-        (*inputs, _blocks(out), statistics, claimed),
+        (*inputs, _blocks(out), columns, statistics, _mask_bits(plan, False), claimed),
         plan.heads,
         count,
         consumers,
+        producer=40 if consumers == 2 else 32,
         CONSUMERS=consumers,
         STAGES=tiles.stages,
     )
@@ -117,13 +148,14 @@ def backward(
         plan,
         (
             *map(_blocks, (*plan.problem[:3], d_out)),
-            TensorDescriptor.from_tensor(fields, [_PART], _layout(0, 32, 1)),
+            _words(fields, _PART),
             TensorDescriptor.from_tensor(sums, [rows, columns], _layout(128, 32, 2)),
-            *(_blocks(dk), _blocks(dv), claimed),
+            *(_blocks(dk), _blocks(dv), _mask_bits(plan, True), claimed),
         ),
         plan.kv_heads,
         ceil_div(plan.k_rows, tiles.columns),
         consumers=2,
+        producer=24 if plan.problem.mask is None else 40,
         PARTS=tiles.rows // _PART,
         STAGES=tiles.stages,
     )

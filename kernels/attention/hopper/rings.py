@@ -44,7 +44,7 @@ def new_ring(SLOTS: gl.constexpr, CONSUMERS: gl.constexpr) -> Ring:
 
 @jit
 def slot_of(ring: Ring, step: gl.tensor) -> gl.tensor:
-    return step & (ring.full.shape[0] - 1)
+    return gl.to_tensor(step) & (ring.full.shape[0] - 1)
 
 
 @jit

@@ -45,7 +45,7 @@ def _forward_candidates(architecture: int, variant: Variant) -> list[Tiles]:
     # At head dim 64 the softmax takes longer than the products, so a third consumer pays.
     if variant.mask or variant.dropout:
         return [PORTABLE, _hopper(128, 128, 4), _hopper(192, 64, 4)]
-    return [PORTABLE, _hopper(192, 128, 4), _hopper(128, 128, 4)]
+    return [PORTABLE, _hopper(128, 128, 4), _hopper(192, 128, 4)]
 
 
 def _backward_candidates(architecture: int, variant: Variant) -> list[Tiles]:
@@ -80,6 +80,8 @@ def _eligible(plan: Plan) -> bool:
         and p.q_boundaries is None
         and p.offsets is None
         and p.cos is None
+        # The bits of a mask that is one column would take quadratic memory.
+        and (plan.rules.mask is None or plan.rules.mask.key != 0)
         and 0 < p.samples * plan.heads * plan.q_rows <= _MOST_QUERIES
         and plan.device.type in DEVICES
     )

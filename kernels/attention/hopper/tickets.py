@@ -7,8 +7,17 @@ tile's index and two flags.
 
 from typing import NamedTuple
 
+from fusedformer.kernels.attention.hopper.buffers import pinned
 from fusedformer.kernels.attention.hopper.language import gl, jit
-from fusedformer.kernels.attention.hopper.rings import Ring, lanes_layout, read_note, write_note
+from fusedformer.kernels.attention.hopper.rings import (
+    Ring,
+    lanes_layout,
+    publish,
+    read_note,
+    receive,
+    reserve,
+    write_note,
+)
 from fusedformer.kernels.attention.ranges import Span, Walk, classify
 from fusedformer.kernels.attention.scores import Rules
 from fusedformer.kernels.attention.sequences import Sequence
@@ -49,6 +58,19 @@ def read_job(ring: Ring, step: gl.tensor) -> Job:
 
 
 @jit
+def publish_end(ring: Ring, step: gl.tensor) -> None:
+    reserve(ring, step)
+    write_note(ring, step, 0, END)
+    publish(ring, step, 0)
+
+
+@jit
+def receive_ticket(ring: Ring, step: gl.tensor) -> gl.tensor:
+    receive(ring, step)
+    return read_note(ring, step, 0)
+
+
+@jit
 def next_work(work: gl.tensor, claimed: gl.tensor | None) -> gl.tensor:
     """Programs stride through jobs of equal length, and claim uneven ones from a counter."""
     if claimed is not None:
@@ -74,7 +96,7 @@ def next_ticket(
     else:
         ticket = gl.to_tensor(END)
         while (ticket == END) & (cursor < span.end):
-            tiles = cursor + gl.arange(0, 32, lanes_layout(1))
+            tiles = cursor + pinned(gl.arange(0, 32, lanes_layout(1)))
             needed, masked = classify(rules, sequence, span, walk, tiles, ROWS, COLUMNS, OVER_KEYS)
             ticket = gl.min(gl.where(needed, (tiles << FLAG_BITS) | masked.to(gl.int32), END), 0)
             cursor += 32

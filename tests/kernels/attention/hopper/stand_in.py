@@ -18,8 +18,11 @@ from triton.runtime.interpreter import TensorHandle, _get_np_dtype
 from fusedformer.kernels import backend
 from fusedformer.kernels.attention.hopper import (
     backward,
+    backward_loads,
     buffers,
     forward,
+    forward_loads,
+    hiding,
     language,
     rings,
     selection,
@@ -30,7 +33,7 @@ from fusedformer.kernels.offline import interpreter
 from fusedformer.kernels.offline.memory import CheckedBuilder
 from tests.kernels.attention.hopper.machine import Barrier, Block, Machine, Product, ProtocolError
 
-MODULES = (rings, buffers, tickets, forward, backward)
+MODULES = (rings, buffers, tickets, hiding, forward_loads, forward, backward_loads, backward)
 _GLUON_FUNCTION = type(forward.attention_hopper_forward)
 _DTYPES = {
     torch.float16: tl.float16,
@@ -127,11 +130,11 @@ class Language:
     def full(self, shape, value, dtype, layout):
         return tl.full(_ints(shape), value, dtype)
 
-    def convert_layout(self, value, layout):
+    def convert_layout(self, value, layout, assert_trivial=False):
         return value
 
-    def inline_asm_elementwise(self, asm, constraints, args, **_):
-        assert asm == "mov.b32 $0, $1;"
+    def inline_asm_elementwise(self, asm, constraints, args, dtype, **_):
+        assert all(line.split()[0] == "mov.b32" for line in asm.split(";")[:-1])
         return args[0]
 
     def static_range(self, count):
@@ -184,7 +187,7 @@ def _instructions(machine):
 
         def compute():
             left, right = (_tensor(x.array, x.dtype) if isinstance(x, View) else x for x in (a, b))
-            return tl.dot(left, right, total if use_acc else None)
+            return tl.dot(left, right, total if bool(use_acc) else None)
 
         return machine.multiply([x.block for x in (a, b) if isinstance(x, View)], compute)
 
