@@ -27,8 +27,8 @@ def inspect(
     limit = SHARED_MEMORY[arch] // 1024
     table = Table(title=f"Kernels for sm_{arch} ({limit} KiB of shared memory)", box=None)
     table.add_column("configuration / kernel", no_wrap=True)
-    for heading in ("warps", "registers", "spill bytes", "shared KiB", "matrix", "load bits"):
-        table.add_column(heading.replace(" ", "\n"), justify="right")
+    for heading in ("warps", "regs", "spill bytes", "shared KiB", "matrix", "load bits"):
+        table.add_column(heading.replace(" ", "\n"), justify="right", no_wrap=True)
     misfits = 0
     errors = Console(stderr=True)
     for label in track(chosen, "Compiling", console=errors, transient=True):

@@ -75,15 +75,22 @@ def _shared_bytes(kernel: str, architecture: int, variant: Variant, tiles: Tiles
     return max(held * operand + step + scratch + vectors, own * variant.dim * 4)
 
 
+def _capped(tiles: Tiles, field: str, most: int) -> Tiles:
+    smaller: dict[str, Any] = {field: min(getattr(tiles, field), most)}
+    return tiles._replace(**smaller)
+
+
 def _shrink(kernel: str, architecture: int, variant: Variant, tiles: Tiles) -> Tiles:
     """Give up stages, then size, until `tiles` fit the card's shared memory."""
     limit = SHARED_MEMORY.get(architecture, min(SHARED_MEMORY.values()))
     own, streamed = ("columns", "rows") if kernel in ("keys", "short") else ("rows", "columns")
     steps = [("stages", 2), (streamed, 32), (own, 64), (streamed, 16), ("stages", 1)]
+    if variant.precision == "fp32" and 100 <= architecture < 120:
+        # From 64 rows on, Triton 3.6 puts the split operands in tensor memory, which overflows.
+        tiles = _capped(tiles, own, 32)
     for field, most in [*steps, (own, 32), (own, 16)]:
         if _shared_bytes(kernel, architecture, variant, tiles) > limit:
-            smaller: dict[str, Any] = {field: min(getattr(tiles, field), most)}
-            tiles = tiles._replace(**smaller)
+            tiles = _capped(tiles, field, most)
     # A warp takes 16 rows. Below wgmma's 64 rows, wide heads are shared out among more warps.
     rows = getattr(tiles, own)
     useful = rows // 16 if rows >= 64 else max(rows // 16, variant.dim // 32)
@@ -109,18 +116,30 @@ _AMPERE = _HOPPER | {
 }
 
 
-def _default(kernel: str, architecture: int, variant: Variant) -> Tiles:
+def _preferred(kernel: str, architecture: int, variant: Variant) -> Tiles:
     half = variant.precision == "half"
     if kernel == "decode":
-        tiles = Tiles(64, 64 if half else 32, 4, 3)
-    elif kernel == "bias":
-        tiles = Tiles(64, 64, 4, 2) if half else Tiles(64, 32, 4, 2)
-    elif kernel == "short":
-        tiles = Tiles(32, SHORT, 8, 2)
-    else:
-        table = _HOPPER if architecture in (90, 100) else _AMPERE
-        entries = table[kernel, "half" if half else "full"]
-        tiles = next(Tiles(*entry[1:]) for entry in entries if variant.dim <= entry[0])
+        return Tiles(64, 64 if half else 32, 4, 3)
+    if kernel == "bias":
+        return Tiles(64, 64 if half and variant.dim <= 64 else 32, 4, 2)
+    if kernel == "short":
+        return Tiles(32, SHORT, 8, 2)
+    table = _HOPPER if architecture in (90, 100) else _AMPERE
+    entries = table[kernel, "half" if half else "full"]
+    tiles = next(Tiles(*entry[1:]) for entry in entries if variant.dim <= entry[0])
+    if kernel != "keys" and half:
+        busy = variant.extras or variant.rotated or variant.pair_bytes
+        if variant.keys <= SHORT or (busy and variant.dim <= 64):
+            # Several small programs per multiprocessor overlap each other's waits; eight warps
+            # with this many registers would be alone on it.
+            return tiles._replace(rows=min(tiles.rows, 64), warps=4)
+        if kernel == "queries" and variant.extras and variant.pair_bytes:
+            return tiles._replace(columns=min(tiles.columns, 32))
+    return tiles
+
+
+def _default(kernel: str, architecture: int, variant: Variant) -> Tiles:
+    tiles = _preferred(kernel, architecture, variant)
     tiles = tiles._replace(
         rows=min(tiles.rows, variant.queries), columns=min(tiles.columns, variant.keys)
     )
