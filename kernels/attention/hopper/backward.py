@@ -20,7 +20,7 @@ from fusedformer.kernels.attention.hopper.buffers import (
     start_product,
     zeros,
 )
-from fusedformer.kernels.attention.hopper.hiding import hide_by_band, hide_by_bits, load_bits
+from fusedformer.kernels.attention.hopper.hiding import hide, load_bits
 from fusedformer.kernels.attention.hopper.language import (
     fence,
     gl,
@@ -37,7 +37,6 @@ from fusedformer.kernels.attention.hopper.queries import (
     DELTA,
     MULTIPLIER,
     SHIFT,
-    field_count,
     in_thread_order,
 )
 from fusedformer.kernels.attention.hopper.rings import (
@@ -65,8 +64,7 @@ from fusedformer.kernels.strided import Strided
 @jit
 def _field(shared: Shared, index: gl.tensor, FIELD: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
     """One value for each query, that is for each column, of the part in block `index`."""
-    FIELDS: gl.constexpr = shared.fields.shape[0] // shared.q.shape[0]
-    values = shared.fields.index(index * FIELDS + FIELD).load(columns_layout(PART))
+    values = shared.fields.index(index).slice(FIELD * PART, PART, 0).load(columns_layout(PART))
     return values.to(DTYPE, bitcast=True)[None, :]
 
 
@@ -86,17 +84,15 @@ def _await_probabilities(
 ) -> gl.tensor:
     """Wait for `k @ q.T` of part `INDEX`, and rebuild the softmax while `v @ d_out.T` runs."""
     masked, query = (ticket & MASKED) != 0, ((ticket >> FLAG_BITS) * PARTS + INDEX) * PART
+    words = 0
     if bits is not None:
         job, head = read_job(shared.jobs, 0), read_note(shared.queries, step, 1)
         key = job.own + CONSUMER * PART
         words = load_bits(bits, sizes, job.sample, head, query, key, masked, 1)
     scores = wgmma_wait(1, deps=[pending])
     if masked:
-        if bits is not None:
-            scores = hide_by_bits(scores, words)
-        if bits is None or rules.behind is not None or rules.ahead is not None:
-            key = read_job(shared.jobs, 0).own + CONSUMER * PART
-            scores = hide_by_band(scores, batch, rules, sizes, query, key, True)
+        key = read_job(shared.jobs, 0).own + CONSUMER * PART
+        scores = hide(scores, words, batch, rules, sizes, query, key, True)
     shift = _field(shared, slot_of(shared.queries, step) * PARTS + INDEX, SHIFT, gl.float32)
     return folded_probabilities(scores, shift, rules)
 
@@ -245,7 +241,6 @@ def attention_hopper_backward(
 ) -> None:
     """The first eight are TMA descriptors; `queries.py` has the layout of `fields` and `dq`."""
     sizes = Sizes(q_rows, k_rows, offset, tiles, cohort, jobs)
-    FIELDS: gl.constexpr = field_count(rules.dropout is not None)
     SQUARE: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     shared = Shared(
         new_ring(1, 2),
@@ -254,7 +249,7 @@ def attention_hopper_backward(
         new_ring(STAGES, 2),
         new_blocks(q, STAGES * PARTS),
         new_blocks(d_out, STAGES * PARTS),
-        new_blocks(fields, STAGES * PARTS * FIELDS),
+        new_blocks(fields, STAGES * PARTS),
         new_barriers(1, 2),
         gl.allocate_shared_memory(q.dtype, [4 * PARTS, PART, PART], SQUARE),
         new_blocks(dq, 2),

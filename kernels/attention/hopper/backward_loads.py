@@ -11,7 +11,6 @@ from fusedformer.kernels.attention.hopper.language import (
     tma_load,
 )
 from fusedformer.kernels.attention.hopper.queries import (
-    field_count,
     tile_number,
 )
 from fusedformer.kernels.attention.hopper.rings import (
@@ -24,17 +23,17 @@ from fusedformer.kernels.attention.hopper.rings import (
 from fusedformer.kernels.attention.hopper.tickets import (
     END,
     FLAG_BITS,
-    MASKED,
     Job,
     Sizes,
+    job_of,
     next_ticket,
     next_work,
     publish_end,
     write_job,
 )
-from fusedformer.kernels.attention.ranges import Walk, query_span
+from fusedformer.kernels.attention.ranges import Span, Walk, query_span
 from fusedformer.kernels.attention.scores import Rules
-from fusedformer.kernels.attention.sequences import Batch, locate, schedule
+from fusedformer.kernels.attention.sequences import Batch, locate
 
 _KEYS = gl.constexpr(128)
 
@@ -48,7 +47,7 @@ class Shared(NamedTuple):
     queries: Ring  # Notes: the ticket, the head, and the tile's first row in the buffer for dQ.
     q: gl.shared_memory_descriptor  # A block for each slot and part.
     d_out: gl.shared_memory_descriptor
-    fields: gl.shared_memory_descriptor  # A block for each slot, part and field.
+    fields: gl.shared_memory_descriptor
     exchanged: gl.shared_memory_descriptor  # One barrier.
     d_dots: gl.shared_memory_descriptor  # A block for each of two steps, part and consumer.
     dq: gl.shared_memory_descriptor  # A block for each consumer.
@@ -77,18 +76,16 @@ def _load_queries(
     place: Job,
     number: gl.tensor,
     PARTS: gl.constexpr,
-    FIELDS: gl.constexpr,
 ) -> None:
-    BYTES: gl.constexpr = 2 * q.block_type.nbytes + FIELDS * fields.block_type.nbytes
+    BYTES: gl.constexpr = 2 * q.block_type.nbytes + fields.block_type.nbytes
     full = publish(shared.queries, step, PARTS * BYTES)
     for part in gl.static_range(PARTS):
         index = slot_of(shared.queries, step) * PARTS + part
         first = place.own + part * PART
         tma_load(q, [place.sample, place.head, first, 0], full, shared.q.index(index))
         tma_load(d_out, [place.sample, place.head, first, 0], full, shared.d_out.index(index))
-        for field in gl.static_range(FIELDS):
-            start = ((number * FIELDS + field) * PARTS + part) * PART
-            tma_load(fields, [start], full, shared.fields.index(index * FIELDS + field))
+        start = (number * PARTS + part) * shared.fields.shape[1]
+        tma_load(fields, [start], full, shared.fields.index(index))
 
 
 @jit
@@ -106,18 +103,17 @@ def produce(
     PARTS: gl.constexpr,
 ) -> None:
     ROWS: gl.constexpr = PARTS * PART
-    FIELDS: gl.constexpr = field_count(rules.dropout is not None)
     step, count = gl.to_tensor(0), gl.to_tensor(0)
     work = gl.program_id(0)
     while work < sizes.jobs:
-        kv_heads = batch.heads // batch.group
-        sample, kv_head, rank = schedule(work, sizes.jobs, sizes.tiles, kv_heads, sizes.cohort)
+        sample, kv_head, rank = job_of(work, batch.heads // batch.group, sizes)
         own = rank * _KEYS
         _load_keys(k, v, shared, count, Job(sample, kv_head, own))
         sequence = locate(batch, sample, sizes.q_rows, sizes.k_rows, sizes.offset)
         span = query_span(rules, sequence, own, _KEYS, ROWS)
         # Keys past the end are zeros. Unmasked, their weights could overflow and spoil dQ.
-        ragged = gl.where(own + _KEYS > sequence.k_len, MASKED, 0)
+        full_end = gl.where(own + _KEYS > sequence.k_len, span.first, span.full_end)
+        span = Span(span.first, span.full_first, full_end, span.end)
         for member in range(batch.group):
             walk = Walk(kv_head * batch.group + member, own)
             ticket = next_ticket(rules, sequence, span, walk, span.first, ROWS, _KEYS, False)
@@ -125,11 +121,11 @@ def produce(
                 tile = ticket >> FLAG_BITS
                 number = tile_number(batch, sequence, walk.head, tile, ROWS)
                 reserve(shared.queries, step)
-                write_note(shared.queries, step, 0, ticket | ragged)
+                write_note(shared.queries, step, 0, ticket)
                 write_note(shared.queries, step, 1, walk.head)
                 write_note(shared.queries, step, 2, number)
                 place = Job(sample, walk.head, tile * ROWS)
-                _load_queries(q, d_out, fields, shared, step, place, number, PARTS, FIELDS)
+                _load_queries(q, d_out, fields, shared, step, place, number, PARTS)
                 step += 1
                 ticket = next_ticket(rules, sequence, span, walk, tile + 1, ROWS, _KEYS, False)
         publish_end(shared.queries, step)

@@ -20,7 +20,7 @@ from fusedformer.kernels.attention.hopper.buffers import (
     zeros,
 )
 from fusedformer.kernels.attention.hopper.forward_loads import Shared, produce
-from fusedformer.kernels.attention.hopper.hiding import hide_by_band, hide_by_bits, load_bits
+from fusedformer.kernels.attention.hopper.hiding import hide, load_bits
 from fusedformer.kernels.attention.hopper.language import (
     fence,
     gl,
@@ -51,7 +51,7 @@ from fusedformer.kernels.attention.hopper.tickets import (
 from fusedformer.kernels.attention.scores import Rules
 from fusedformer.kernels.attention.sequences import Batch, locate, row_index
 from fusedformer.kernels.attention.softmax import Softmax, Statistics, finish_softmax, softmax_step
-from fusedformer.kernels.dropout import RowKeys, drop, kept, row_keys
+from fusedformer.kernels.dropout import Dropout, RowKeys, drop, kept, row_keys
 from fusedformer.kernels.strided import Strided
 
 
@@ -103,53 +103,60 @@ def _row_keys(
     count: gl.tensor,
     shared: Shared,
     batch: Batch,
-    rules: Rules,
+    dropout: Dropout,
     sizes: Sizes,
     CONSUMER: gl.constexpr,
 ) -> RowKeys:
     rows, exist = _rows(read_job(shared.jobs, count), shared, batch, sizes, CONSUMER)
-    return row_keys(rules.dropout, rows[:, None], exist[:, None])
+    return row_keys(dropout, rows[:, None], exist[:, None])
 
 
 @jit
-def _await_scores(
-    pending: gl.base_value,
+def _mask_words(
     ticket: gl.tensor,
     count: gl.tensor,
-    step: gl.tensor,
     bits: Strided | None,
+    shared: Shared,
+    sizes: Sizes,
+    CONSUMER: gl.constexpr,
+) -> gl.tensor:
+    """Start loading the tile's mask, ahead of the wait for this consumer's turn."""
+    COLUMNS: gl.constexpr = shared.k.shape[3]
+    words = 0
+    if bits is not None:
+        masked, key = (ticket & MASKED) != 0, (ticket >> FLAG_BITS) * COLUMNS
+        job = read_job(shared.jobs, count)
+        query = job.own + CONSUMER * PART
+        words = load_bits(bits, sizes, job.sample, job.head, query, key, masked, COLUMNS // PART)
+    return words
+
+
+@jit
+def _scores(
+    dots: gl.tensor,
+    mask: gl.tensor,
+    ticket: gl.tensor,
+    count: gl.tensor,
     shared: Shared,
     batch: Batch,
     rules: Rules,
     sizes: Sizes,
-    LATER_PRODUCTS: gl.constexpr,
     CONSUMER: gl.constexpr,
 ) -> gl.tensor:
-    """Wait for `q @ k.T`, free K, and hide what the queries do not see."""
-    COLUMNS: gl.constexpr = shared.k.shape[3]
-    masked, key = (ticket & MASKED) != 0, (ticket >> FLAG_BITS) * COLUMNS
-    if bits is not None:
-        job = read_job(shared.jobs, count)
-        query = job.own + CONSUMER * PART
-        words = load_bits(bits, sizes, job.sample, job.head, query, key, masked, COLUMNS // PART)
-    scores = wgmma_wait(LATER_PRODUCTS, deps=[pending])
-    release(shared.keys, step)
-    if masked:
-        if bits is not None:
-            scores = hide_by_bits(scores, words)
-        if bits is None or rules.behind is not None or rules.ahead is not None:
-            query = read_job(shared.jobs, count).own + CONSUMER * PART
-            scores = hide_by_band(scores, batch, rules, sizes, query, key, False)
-    return scores
+    if (ticket & MASKED) != 0:
+        query = read_job(shared.jobs, count).own + CONSUMER * PART
+        key = (ticket >> FLAG_BITS) * dots.shape[1]
+        dots = hide(dots, mask, batch, rules, sizes, query, key, False)
+    return dots
 
 
 @jit
 def _dropped(
-    weights: gl.tensor, row: RowKeys, step: gl.tensor, shared: Shared, rules: Rules
+    weights: gl.tensor, row: RowKeys, step: gl.tensor, shared: Shared, dropout: Dropout
 ) -> gl.tensor:
     block = shared.columns.index(step & (shared.columns.shape[0] - 1))
     column = block.load(columns_layout(weights.shape[1]))[None, :]
-    return pinned(drop(rules.dropout, kept(rules.dropout, row, column), weights))
+    return pinned(drop(dropout, kept(dropout, row, column), weights))
 
 
 @jit
@@ -193,16 +200,17 @@ def _consume(
 
     receive(shared.jobs, count)
     if rules.dropout is not None:
-        row = _row_keys(count, shared, batch, rules, sizes, CONSUMER)
+        row = _row_keys(count, shared, batch, rules.dropout, sizes, CONSUMER)
     ticket = receive_ticket(shared.keys, step)
-    dots = _start_dots(shared, count, step, CONSUMER)
+    mask = _mask_words(ticket, count, bits, shared, sizes, CONSUMER)
+    pending = _start_dots(shared, count, step, CONSUMER)
     _pass_turn(shared, CONSUMER)
-    scores = _await_scores(
-        dots, ticket, count, step, bits, shared, batch, rules, sizes, 0, CONSUMER
-    )
+    dots = wgmma_wait(0, deps=[pending])
+    release(shared.keys, step)
+    scores = _scores(dots, mask, ticket, count, shared, batch, rules, sizes, CONSUMER)
     state, weights, rescale = softmax_step(state, scores, rules)
     if rules.dropout is not None:
-        weights = _dropped(weights, row, step, shared, rules)
+        weights = _dropped(weights, row, step, shared, rules.dropout)
     words = _as_operand(weights, shared)
     step += 1
     ticket = receive_ticket(shared.keys, step)
@@ -213,19 +221,20 @@ def _consume(
             count += 1
             receive(shared.jobs, count)
             if rules.dropout is not None:
-                row = _row_keys(count, shared, batch, rules, sizes, CONSUMER)
-        dots = _start_dots(shared, count, step, CONSUMER)
+                row = _row_keys(count, shared, batch, rules.dropout, sizes, CONSUMER)
+        mask = _mask_words(ticket, count, bits, shared, sizes, CONSUMER)
+        pending = _start_dots(shared, count, step, CONSUMER)
         operand = unpacked(words, shared.v)
         sums = _start_sums(shared, step - 1, operand, total, opened)
         _pass_turn(shared, CONSUMER)
-        scores = _await_scores(
-            dots, ticket, count, step, bits, shared, batch, rules, sizes, 1, CONSUMER
-        )
+        dots = wgmma_wait(1, deps=[pending])
+        release(shared.keys, step)
+        scores = _scores(dots, mask, ticket, count, shared, batch, rules, sizes, CONSUMER)
         closed = state
         state = Softmax(gl.where(opens, lowest, state.peak), gl.where(opens, 0.0, state.total))
         state, weights, rescale = softmax_step(state, scores, rules)
         if rules.dropout is not None:
-            weights = _dropped(weights, row, step, shared, rules)
+            weights = _dropped(weights, row, step, shared, rules.dropout)
         # This barrier must stand between the softmax and the next wait. It ends a basic block,
         # within which ptxas would hoist that wait above the exponentials, and lose the overlap.
         ticket = receive_ticket(shared.keys, step + 1)

@@ -24,6 +24,7 @@ from fusedformer.kernels.attention.hopper.tickets import (
     OPENS,
     Job,
     Sizes,
+    job_of,
     next_ticket,
     next_work,
     publish_end,
@@ -31,7 +32,7 @@ from fusedformer.kernels.attention.hopper.tickets import (
 )
 from fusedformer.kernels.attention.ranges import Walk, key_span
 from fusedformer.kernels.attention.scores import Rules
-from fusedformer.kernels.attention.sequences import Batch, locate, schedule
+from fusedformer.kernels.attention.sequences import Batch, locate
 
 
 class Shared(NamedTuple):
@@ -106,7 +107,7 @@ def produce(
     behind = Job(step, step, step)  # V runs a tile behind K, as the consumers need it.
     work = gl.program_id(0)
     while work < sizes.jobs:
-        sample, head, rank = schedule(work, sizes.jobs, sizes.tiles, batch.heads, sizes.cohort)
+        sample, head, rank = job_of(work, batch.heads, sizes)
         walk = Walk(head, (sizes.tiles - 1 - rank) * ROWS)
         kv_head = head // batch.group
         sequence = locate(batch, sample, sizes.q_rows, sizes.k_rows, sizes.offset)

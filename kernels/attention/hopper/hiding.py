@@ -44,7 +44,7 @@ def load_bits(
 
 
 @jit
-def hide_by_bits(scores: gl.tensor, words: gl.tensor) -> gl.tensor:
+def _hide_by_bits(scores: gl.tensor, words: gl.tensor) -> gl.tensor:
     COLUMNS: gl.constexpr = scores.shape[1]
     places = gl.arange(0, 32, _bits_layout(2))[None, :][:, None, :]
     digits = ((words & (1 << places)) != 0).reshape(4, 8, 4, COLUMNS // 8, 2, 2)
@@ -54,7 +54,7 @@ def hide_by_bits(scores: gl.tensor, words: gl.tensor) -> gl.tensor:
 
 
 @jit
-def hide_by_band(
+def _hide_by_band(
     scores: gl.tensor,
     batch: Batch,
     rules: Rules,
@@ -63,7 +63,6 @@ def hide_by_band(
     key: gl.tensor,
     TRANSPOSED: gl.constexpr,
 ) -> gl.tensor:
-    """Hide what the band and the end of the keys do, in the tile that starts at `(query, key)`."""
     COLUMNS: gl.constexpr = scores.shape[1]
     rows = pinned(gl.arange(0, PART, rows_layout(COLUMNS)))[:, None]
     columns = gl.arange(0, COLUMNS, columns_layout(COLUMNS))[None, :]
@@ -78,3 +77,23 @@ def hide_by_band(
         queries, keys = rows, columns
     sequence = locate(batch, 0, sizes.q_rows, sizes.k_rows - key, sizes.offset + query - key)
     return scores_of(scores, rules, sequence, 0, queries, keys, True)
+
+
+@jit
+def hide(
+    scores: gl.tensor,
+    words: gl.tensor,
+    batch: Batch,
+    rules: Rules,
+    sizes: Sizes,
+    query: gl.tensor,
+    key: gl.tensor,
+    TRANSPOSED: gl.constexpr,
+) -> gl.tensor:
+    """Mask the tile that starts at `(query, key)`. `words` counts only if there is a mask."""
+    if rules.mask_summary is not None:
+        scores = _hide_by_bits(scores, words)
+    # Either way hides the keys past the end.
+    if rules.mask_summary is None or rules.behind is not None or rules.ahead is not None:
+        scores = _hide_by_band(scores, batch, rules, sizes, query, key, TRANSPOSED)
+    return scores

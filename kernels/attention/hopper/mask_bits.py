@@ -16,6 +16,7 @@ THREADS = tl.constexpr(128)
 @triton.jit(do_not_specialize=["heads", "q_rows", "k_rows", "cell_rows"])
 def attention_hopper_mask_bits(
     bits: Strided,
+    summary: Strided,
     batch: Batch,
     rules: Rules,
     heads: int,
@@ -29,7 +30,7 @@ def attention_hopper_mask_bits(
     strip, column = tl.program_id(0) // cell_columns, tl.program_id(0) % cell_columns
     pair, row = strip // cell_rows, strip % cell_rows
     sample, head = pair // heads, pair % heads
-    flags = tl.load(address(rules.mask_summary, sample, head, row, column))
+    flags = tl.load(address(summary, sample, head, row, column))
     words = address(bits, sample, head, row, column) + tl.arange(0, THREADS)
     if (flags & VISIBLE) == 0:
         tl.store(words, 0)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,15 @@ from fusedformer.kernels.strided import Strided
 from fusedformer.kernels.tiles import Tiles
 
 _PART = 64
+_COHORT_BYTES = 24 << 20  # What the heads that run together in the backward pass may take of L2.
+
+
+class _Registers(NamedTuple):
+    """For each thread. All warpgroups start alike, and the first consumer gets what is left."""
+
+    start: int
+    consumer: int
+    producer: int
 
 
 @functools.cache
@@ -62,7 +71,16 @@ def _mask_bits(plan: Plan, transposed: bool) -> Strided | None:
         attention_hopper_mask_bits,
         (math.prod(cells),),
         plan.device,
-        *(bits, plan.batch, rules, cells[1], plan.q_rows, plan.k_rows, cells[2]),
+        *(
+            bits,
+            rules.mask_summary,
+            plan.batch,
+            rules,
+            cells[1],
+            plan.q_rows,
+            plan.k_rows,
+            cells[2],
+        ),
         TRANSPOSED=transposed,
     )
     return bits
@@ -73,23 +91,20 @@ def _launch_persistent(
     plan: Plan,
     tensors: tuple[Any, ...],
     heads: int,
-    tiles: int,
-    consumers: int,
-    producer: int,
+    sizes: tuple[int, int, int, int, int],
+    registers: _Registers,
     **constants: Any,
 ) -> None:
-    """One program for each multiprocessor. `producer` is the registers of a producer's thread."""
-    jobs = plan.problem.samples * heads * tiles
-    # The warpgroups start with equal shares of the register file, then the producer's gives way.
-    share = 512 // (consumers + 1) // 8 * 8
+    """One program for each multiprocessor."""
+    jobs = plan.problem.samples * heads * sizes[3]
     launch(
         kernel,
         (min(jobs, multiprocessors(plan.device)),),
         plan.device,
-        *(*tensors, plan.batch, plan.rules._replace(mask=None), *plan.sizes(tiles), jobs),
-        REGISTERS=share + (share - producer) // consumers,
-        PRODUCER_REGISTERS=producer,
-        maxnreg=share,
+        *(*tensors, plan.batch, plan.rules._replace(mask=None), *sizes, jobs),
+        REGISTERS=registers.consumer,
+        PRODUCER_REGISTERS=registers.producer,
+        maxnreg=registers.start,
         **constants,
     )
 
@@ -107,9 +122,8 @@ def forward(plan: Plan, tiles: Tiles, out: Tensor, statistics: Statistics) -> No
         plan,
         (*inputs, _blocks(out), columns, statistics, _mask_bits(plan, False), claimed),
         plan.heads,
-        count,
-        consumers,
-        producer=40 if consumers == 2 else 32,
+        plan.sizes(count),
+        _Registers(168, 232, 40) if consumers == 2 else _Registers(128, 160, 32),
         CONSUMERS=consumers,
         STAGES=tiles.stages,
     )
@@ -128,11 +142,13 @@ def backward(
     if not tma_accepts(d_out):
         d_out = d_out.clone(memory_format=torch.contiguous_format)
     count = plan.problem.samples * plan.heads * ceil_div(plan.q_rows, tiles.rows)
-    per_tile = queries.field_count(plan.rules.dropout is not None) * tiles.rows
-    fields = out.new_empty(count * per_tile, dtype=torch.int32)
+    per_query = queries.field_count(plan.rules.dropout is not None)
+    fields = out.new_empty(count * tiles.rows * per_query, dtype=torch.int32)
     rows, columns = queries.BLOCK_SHAPE
     sums = out.new_empty((count * 2 * rows, columns), dtype=torch.float32)
     claimed = fields.new_empty(1) if _is_uneven(plan) else None
+    # Every tile of keys reads q and d_out, and adds to dQ's sums: 8 bytes for each element.
+    cohort = max(_COHORT_BYTES // (8 * plan.group * plan.q_rows * plan.dim), 1)
 
     launch(
         queries.attention_hopper_prepare,
@@ -148,14 +164,13 @@ def backward(
         plan,
         (
             *map(_blocks, (*plan.problem[:3], d_out)),
-            _words(fields, _PART),
+            _words(fields, per_query * _PART),
             TensorDescriptor.from_tensor(sums, [rows, columns], _layout(128, 32, 2)),
             *(_blocks(dk), _blocks(dv), _mask_bits(plan, True), claimed),
         ),
         plan.kv_heads,
-        ceil_div(plan.k_rows, tiles.columns),
-        consumers=2,
-        producer=24 if plan.problem.mask is None else 40,
+        (*plan.sizes(ceil_div(plan.k_rows, tiles.columns))[:4], cohort),
+        _Registers(168, 240, 24 if plan.problem.mask is None else 32),
         PARTS=tiles.rows // _PART,
         STAGES=tiles.stages,
     )

@@ -2,7 +2,7 @@
 
 Both buffers hold whole tiles of queries, so that TMA moves them in fixed blocks:
 
-- `fields`, int32 `[tile, field, query]`: the bits of what the kernel needs to know of each query.
+- `fields`, int32 `[tile, part, field, 64]`: the bits of what the kernel needs of each query.
 - `sums`, fp32 `[tile, 2, 128, 32]`: dQ, as two blocks of 64 by 64 in thread order.
 """
 
@@ -88,13 +88,14 @@ def attention_hopper_prepare(
     rows, exists = row_index(sequence, head, first + lanes), first + lanes < q_rows
     shift = tl.load(buffers.saved + rows, exists, float("inf"))
 
-    fields += number * field_count(rules.dropout is not None) * ROWS + lanes
-    tl.store(fields + SHIFT * ROWS, shift.to(tl.int32, bitcast=True))
-    tl.store(fields + DELTA * ROWS, delta.to(tl.int32, bitcast=True))
+    parts = number * (ROWS // 64) + lanes // 64
+    fields += parts * field_count(rules.dropout is not None) * 64 + lanes % 64
+    tl.store(fields + SHIFT * 64, shift.to(tl.int32, bitcast=True))
+    tl.store(fields + DELTA * 64, delta.to(tl.int32, bitcast=True))
     if rules.dropout is not None:
         keys = row_keys(rules.dropout, rows, exists)
-        tl.store(fields + MULTIPLIER * ROWS, keys.multiplier)
-        tl.store(fields + ADDEND * ROWS, keys.addend)
+        tl.store(fields + MULTIPLIER * 64, keys.multiplier)
+        tl.store(fields + ADDEND * 64, keys.addend)
     tl.store(sums + number * TILE_ELEMENTS + tl.arange(0, TILE_ELEMENTS), 0.0)
     if claimed is not None:
         tl.store(claimed, 0, number == 0)

@@ -68,7 +68,7 @@ def tma_accepts(tensor: Tensor) -> bool:
 
 
 def _eligible(plan: Plan) -> bool:
-    p = plan.problem
+    p, mask = plan.problem, plan.rules.mask
     return (
         plan.architecture == ARCHITECTURE
         and plan.dim in (64, 128)
@@ -81,7 +81,7 @@ def _eligible(plan: Plan) -> bool:
         and p.offsets is None
         and p.cos is None
         # The bits of a mask that is one column would take quadratic memory.
-        and (plan.rules.mask is None or plan.rules.mask.key != 0)
+        and (mask is None or (mask.key != 0 and p.mask_summary is not None))
         and 0 < p.samples * plan.heads * plan.q_rows <= _MOST_QUERIES
         and plan.device.type in DEVICES
     )

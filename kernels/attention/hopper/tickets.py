@@ -20,7 +20,7 @@ from fusedformer.kernels.attention.hopper.rings import (
 )
 from fusedformer.kernels.attention.ranges import Span, Walk, classify
 from fusedformer.kernels.attention.scores import Rules
-from fusedformer.kernels.attention.sequences import Sequence
+from fusedformer.kernels.attention.sequences import Sequence, schedule
 
 MASKED = gl.constexpr(1)  # Some of the tile is hidden.
 OPENS = gl.constexpr(2)  # The first tile of its job.
@@ -68,6 +68,13 @@ def publish_end(ring: Ring, step: gl.tensor) -> None:
 def receive_ticket(ring: Ring, step: gl.tensor) -> gl.tensor:
     receive(ring, step)
     return read_note(ring, step, 0)
+
+
+@jit
+def job_of(work: gl.tensor, heads: int, sizes: Sizes) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """`schedule`, without leaving reciprocals of its divisors in the producer's few registers."""
+    tiles, cohort = pinned(sizes.tiles), pinned(sizes.cohort)
+    return schedule(work, sizes.jobs, tiles, pinned(gl.to_tensor(heads)), cohort)
 
 
 @jit

@@ -54,7 +54,7 @@ def test_resources(label):
         assert binary.count(send)
         # Registers are handed over within the program's pool: with fewer, it would wait for ever.
         assert (binary.warps, binary.registers) == (12, 168)
-        assert binary.count(r"USETMAXREG\.DEALLOC\S* 0x(18|28)")
+        assert binary.count(r"USETMAXREG\.DEALLOC\S* 0x(18|20|28)")
         assert binary.count(r"USETMAXREG\.TRY_ALLOC\S* \w+, 0x(f0|e8)")
 
 
@@ -88,7 +88,9 @@ def test_without_its_barrier_the_overlap_is_lost(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("label", [x for x in CONFIGURATIONS if "causal bf16" in x or "dropout" in x])
+@pytest.mark.parametrize(
+    "label", [x for x in CONFIGURATIONS if "causal bf16" in x or "dropout" in x]
+)
 def test_the_other_forward_tiles(label):
     for chosen in forward_candidates(64 if "d64" in label else 128, "mask" in label)[1:]:
         with with_forward_tiles(chosen):
