@@ -44,6 +44,7 @@ def generate(
     from fusedformer.transformer.models.gpt import GPT
     from fusedformer.transformer.training.checkpoint import load_checkpoint
     from fusedformer.transformer.training.processes import choose_device
+    from fusedformer.transformer.training.text import cleaned
 
     saved = load_checkpoint(checkpoint)
     model = saved.model().to(choose_device(device))
@@ -54,8 +55,7 @@ def generate(
         torch.seed()
     else:
         torch.manual_seed(seed)
-    # Line ends as they are in the training text.
-    text = (prompt or "").replace("\r\n", "\n").replace("\r", "\n").removeprefix("\ufeff")
+    text = cleaned(prompt or "")
     if isinstance(model, GPT):
         print(_continue(TextGenerator(model, sampling), saved.vocabularies[0], text, tokens))
     else:

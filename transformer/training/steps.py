@@ -26,9 +26,11 @@ def translation_optimizer(
 def _options(model: nn.Module, lr: float, fused: bool) -> dict[str, Any]:
     if not fused:
         return {"lr": lr}
-    # A graph would freeze a number, but reads a tensor on every replay.
+    # A graph would freeze a number, but reads a tensor on every replay. Only the CPU's kernel takes
+    # the rate unrounded.
     device = device_of(model)
-    rate = torch.tensor(lr, dtype=torch.float32, device=device)
+    dtype = torch.float64 if device.type == "cpu" else torch.float32
+    rate = torch.tensor(lr, dtype=dtype, device=device)
     return {"lr": rate, "fused": True, "capturable": device.type == "cuda"}
 
 

@@ -23,13 +23,13 @@ _WORD = re.compile(r" ?(?:[^\W\u3040-\u30ff\u3400-\u9fff]+|\S)")
 
 
 def read_text(path: Path) -> str:
-    """A UTF-8 file, without its byte-order mark and with any kind of line end as `\\n`."""
+    """A UTF-8 file, in the form that `cleaned` gives."""
     try:
         if (size := path.stat().st_size) > LARGEST_FILE:
             raise ValueError(
                 f"Expected at most {LARGEST_FILE:,} bytes, but {path} has {size:,}. Use a part."
             )
-        return path.read_text(encoding="utf-8-sig")
+        return cleaned(path.read_text(encoding="utf-8"))
     except FileNotFoundError:
         raise FileNotFoundError(f"There is no file {path}. Check the path.") from None
     except UnicodeDecodeError as error:
@@ -38,6 +38,12 @@ def read_text(path: Path) -> str:
             f"Expected UTF-8 text, but {path} cannot be decoded: line {line} has the byte "
             f"0x{error.object[error.start]:02x}. Save the file as UTF-8."
         ) from None
+
+
+def cleaned(text: str) -> str:
+    """The same text, wherever it was typed: no byte-order mark, `\\n` and composed accents."""
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return unicodedata.normalize("NFC", text)
 
 
 def default_text() -> str:
@@ -81,7 +87,7 @@ def read_pairs(source: Path, target: Path) -> list[tuple[list[str], list[str]]]:
 
 def words_of(sentence: str) -> list[str]:
     """Words and punctuation marks. Runs of white space count as one space."""
-    return _WORD.findall(" " + " ".join(unicodedata.normalize("NFC", sentence).split()))
+    return _WORD.findall(" " + " ".join(sentence.split()))
 
 
 class Characters:

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -143,10 +144,11 @@ def test_a_crash_loses_only_the_steps_since_the_last_save(monkeypatch):
 
 
 @pytest.mark.parametrize("command", [GPT, TRANSLATE])
-def test_windows_files_give_the_same_result(command):
+def test_windows_and_mac_files_give_the_same_result(command):
     clean = invoke(f"{command} --steps 2")
     for path in Path().glob("*.txt"):
-        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+        text = unicodedata.normalize("NFD", path.read_bytes().decode())
+        path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     assert invoke(f"{command} --steps 2").splitlines()[:4] == clean.splitlines()[:4]
     assert len(list(Path().glob("*.safetensors"))) == 2
 
@@ -235,7 +237,6 @@ def test_words_keep_their_spacing_and_rare_ones_become_unknown():
     sentence = "Don't (re)do <s> 3.5% 世界!"
     words = Words.of([words_of(sentence)])
     assert words.decode(words.encode(words_of(f"  {sentence}\t"))) == sentence
-    assert words_of("cafe\u0301") == words_of("café")
     common = Words.of([words_of("a a b b c")], most=2)
     assert common.decode(common.encode(words_of("b c a"))) == "b <unk> a"
 

@@ -2,11 +2,12 @@
 
 import collections
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusedformer.kernels.launch import observe_launches
-from fusedformer.kernels.offline.compiler import dry_run
+from fusedformer.kernels.offline.compiler import compile_for, dry_run
 from fusedformer.transformer import GPT, GPTConfig, Sampling, TextGenerator, Translator, make_model
 from fusedformer.transformer.swap.api import swap
 from fusedformer.transformer.training import losses
@@ -98,3 +99,18 @@ def test_rope_and_top_k_do_not_wait_either():
     assert names["attention_forward"] == 20
     model = meta(make_model, 11, 11, 1, positions="rope")
     assert training(losses.PackedTranslationLoss(model), *pack(*tiny.pairs())).names["norm_forward"]
+
+
+@pytest.mark.slow
+def test_what_the_steps_launch_compiles_for_an_h100():
+    gpt, tokens = meta(GPT, GPTConfig(65)), meta(torch.zeros, 16, 32, dtype=torch.long)
+    base = meta(make_model, 37_000, 37_000, N=1).bfloat16()
+    source = tiny.sentences(torch.randint(2, 65, (390,)).tolist())
+    *tensors, longest = pack(source, source)
+    with compile_for(90) as binaries:
+        losses.FusedTextLoss(gpt)(tokens, tokens).backward()
+        TextGenerator(gpt)(tokens[:1, :31], 3)
+        losses.PackedTranslationLoss(base)(*(x.to("meta") for x in tensors), longest).backward()
+        Translator(base)(source[:32], 2, bos=1)
+    assert len(binaries) > 10
+    assert not [binary for binary in binaries if binary.spilled_bytes or not binary.fits]
