@@ -10,7 +10,8 @@ from hypothesis import HealthCheck, settings
 
 from fusedformer.kernels import backend
 from fusedformer.kernels.launch import record_launches
-from fusedformer.kernels.offline.interpreter import checked
+from fusedformer.kernels.offline import interpreter
+from tests.compiled_ir import run_compiled_ir
 
 # The tests neither read nor write the user's tuned tables.
 _cache = tempfile.TemporaryDirectory()
@@ -27,6 +28,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    text = "without a GPU, run the kernels' compiled IR in place of their Python source"
+    parser.addoption("--compiled-ir", action="store_true", help=text)
 
 
 def pytest_runtest_setup(item):
@@ -69,12 +75,14 @@ def poison():
 
 
 @pytest.fixture
-def device():
+def device(request, monkeypatch):
     """Where the Triton kernels run."""
+    if request.config.getoption("compiled_ir"):
+        monkeypatch.setattr(interpreter, "run_interpreted", run_compiled_ir)
     if torch.cuda.is_available():
         yield torch.device("cuda", torch.cuda.current_device())
     else:
-        with backend.interpret(), checked():
+        with backend.interpret(), interpreter.checked():
             yield torch.device("cpu")
 
 

@@ -22,25 +22,31 @@ def _is_bfloat16(dtype: Any) -> bool:
     return bool(dtype.scalar.name == "bf16")
 
 
-def _widen(handle: Any) -> Any:
-    """The interpreter stores bfloat16 as raw bits, and would compute on them as integers."""
-    if not _is_bfloat16(handle.dtype):
-        return handle
-    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
-
-
-def _narrow(values: Any) -> Any:
+def bfloat16_bits(values: Any) -> NDArray[Any]:
     """Round to the nearest bfloat16, ties to even."""
     floats = np.array(values, dtype=np.float32)
     bits = floats.view(np.uint32)
     rounded = (bits + 0x7FFF + (bits >> 16) % 2) >> 16
-    return TensorHandle(
-        np.where(np.isnan(floats), BFLOAT16_NAN, rounded).astype(np.uint16), tl.bfloat16
-    )
+    return np.where(np.isnan(floats), BFLOAT16_NAN, rounded).astype(np.uint16)
 
 
-def _to_tf32(values: NDArray[Any]) -> NDArray[Any]:
+def from_bfloat16_bits(bits: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def to_tf32(values: NDArray[Any]) -> NDArray[Any]:
     return (np.array(values).view(np.uint32) >> 13 << 13).view(np.float32)
+
+
+def _widen(handle: Any) -> Any:
+    """The interpreter stores bfloat16 as raw bits, and would compute on them as integers."""
+    if not _is_bfloat16(handle.dtype):
+        return handle
+    return TensorHandle(from_bfloat16_bits(handle.data), tl.float32)
+
+
+def _narrow(values: Any) -> Any:
+    return TensorHandle(bfloat16_bits(values), tl.bfloat16)
 
 
 class RepairedBuilder(InterpreterBuilder):  # type: ignore[misc]
@@ -59,10 +65,10 @@ class RepairedBuilder(InterpreterBuilder):  # type: ignore[misc]
         return self.cast_impl(source, target)
 
     def binary_op(self, left: Any, right: Any, op: Any) -> Any:
-        if not _is_bfloat16(left.dtype):
-            return super().binary_op(left, right, op)
-        result = op(_widen(left).data, _widen(right).data)
-        return TensorHandle(result, tl.int1) if result.dtype == bool else _narrow(result)
+        result = super().binary_op(_widen(left), _widen(right), op)
+        if result.data.dtype == bool:  # The stock one gives a comparison its operands' type.
+            return TensorHandle(result.data, tl.int1)
+        return _narrow(result.data) if _is_bfloat16(left.dtype) else result
 
     def unary_op(self, operand: Any, op: Any) -> Any:
         if _is_bfloat16(operand.dtype):
@@ -83,7 +89,7 @@ class RepairedBuilder(InterpreterBuilder):  # type: ignore[misc]
     def create_dot(self, a: Any, b: Any, total: Any, precision: Any, *_: Any) -> Any:
         left, right = _widen(a).data, _widen(b).data
         if a.dtype.scalar == tl.float32 and precision.name == "TF32":
-            left, right = _to_tf32(left), _to_tf32(right)
+            left, right = to_tf32(left), to_tf32(right)
         RepairedBuilder.multiplies += left.size * right.shape[-1]
         # Summing in float64 makes the result independent of which operand is the transposed one.
         product = left.astype(np.float64) @ right.astype(np.float64) + total.data

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from fusedformer.kernels.language import tl, triton
-from fusedformer.kernels.launch import launch
+from fusedformer.kernels.launch import Launch, launch
 from fusedformer.kernels.offline.compiler import compile_for
 from fusedformer.kernels.offline.interpreter import checked
 from fusedformer.kernels.offline.memory import KernelCheckError
+from tests.compiled_ir import run_compiled_ir
 
 CPU = torch.device("cpu")
 
@@ -71,3 +72,24 @@ def test_checked_mode_refuses_tuples_that_triton_3_6_miscompiles():
 
     with checked(), pytest.raises(KernelCheckError, match="must end with None"):
         launch(copy, (1,), CPU, torch.ones(4), torch.ones(4), 4, Outer((1,), 2), N=4)
+
+
+@triton.jit
+def mark_constants(y, value):
+    tl.store(y, 0.0 if isinstance(value, tl.tensor) else 1.0)
+
+
+def test_compiled_ir_sees_specialisation_and_computes_alike():
+    def run(kernel, *args, **constants):
+        run_compiled_ir(Launch(kernel, (1,), args, constants))
+
+    marks = torch.empty(2)
+    run(mark_constants, marks, 1)
+    run(mark_constants, marks[1:], 2)
+    assert marks.tolist() == [1.0, 0.0]
+
+    x = torch.randn(16, 16).bfloat16()
+    interpreted, compiled = torch.empty_like(x), torch.empty_like(x)
+    launch(square_plus_one, (1,), CPU, x, interpreted, 2, N=16)
+    run(square_plus_one, x, compiled, 2, N=16)
+    assert torch.equal(compiled, interpreted)

@@ -84,10 +84,10 @@ def _everything(q, k, v, bias, mask, rope):
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_one_graph_serves_all_lengths(device, backend):
-    from torch._dynamo.testing import CompileCounterWithBackend
+    from torch._dynamo.utils import counters
 
-    counter = CompileCounterWithBackend(backend)
-    compiled = torch.compile(_everything, fullgraph=True, dynamic=True, backend=counter)
+    counters.clear()
+    compiled = torch.compile(_everything, fullgraph=True, dynamic=True, backend=backend)
     for length in (9, 17, 140):
         inputs = [x.transpose(1, 2) for x in qkv(device, (1, length, 2, 16), 2, dtype=torch.half)]
         inputs.append(torch.randn(length, length, device=device, requires_grad=True))
@@ -97,7 +97,7 @@ def test_one_graph_serves_all_lengths(device, backend):
         torch.testing.assert_close(*outs, rtol=2e-3, atol=2e-3)
         gradients = [torch.autograd.grad(out.sum(), inputs[1:]) for out in outs]
         torch.testing.assert_close(*gradients, rtol=2e-3, atol=2e-3)
-    assert counter.frame_count == 1
+    assert counters["stats"]["unique_graphs"] == 1
 
 
 def test_packed_attention_compiles_with_fresh_dropout_per_call(device):
