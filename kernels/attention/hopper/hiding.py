@@ -71,7 +71,7 @@ def _hide_by_band(
     own, columns = columns & 6, columns & ~6
     if TRANSPOSED:
         query += own
-        queries, keys = columns, rows
+        queries, keys = pinned(columns), rows
     else:
         key += own
         queries, keys = rows, columns
