@@ -17,6 +17,7 @@ from fusedformer.kernels.loss.api import linear_cross_entropy, linear_smoothed_k
 from fusedformer.kernels.norm.api import add_norm, layer_norm, rms_norm
 from fusedformer.kernels.rope.api import rope, rope_qk
 from fusedformer.kernels.rope.tables import RopeTables
+from fusedformer.kernels.swiglu import swiglu
 from fusedformer.transformer.modules.multihead import MultiheadAttention
 from fusedformer.transformer.modules.norm import LayerNorm, RMSNorm
 from fusedformer.transformer.modules.rotary import RotaryEmbedding
@@ -44,6 +45,7 @@ __all__ = [
     "rope_qk",
     "scaled_dot_product_attention",
     "swap",
+    "swiglu",
     "unswap",
     "varlen_attention",
 ]

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.kernels.attention.api import attention
-from fusedformer.kernels.attention.checks import MAX_HEAD_DIM, autocast
-from fusedformer.kernels.backend import unsupported, uses_kernels, warn_fallback
+from fusedformer.kernels.attention.checks import autocast
+from fusedformer.kernels.fallback import kernels_serve
 
 
 def scaled_dot_product_attention(
@@ -27,11 +27,9 @@ def scaled_dot_product_attention(
     Off the GPU it is PyTorch's function. On it, inputs that the kernels cannot take, such as
     float64, also go to PyTorch, with one warning.
     """
-    if uses_kernels(query):
-        reason = _obstacle(query, value)
-        if reason is None:
-            return _fused(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-        warn_fallback(reason)
+    dims = (query.shape[-1], value.shape[-1])
+    if kernels_serve(query, key, value, attn_mask, head_dim=max(dims) if all(dims) else 0):
+        return _fused(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     return F.scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
@@ -40,13 +38,6 @@ def scaled_dot_product_attention(
 def _is_causal_bias(mask: Tensor | None) -> bool:
     """`torch.nn.attention.bias`'s stand-in for a causal mask, whose import takes seconds."""
     return type(mask).__name__ == "CausalBias"
-
-
-def _obstacle(query: Tensor, value: Tensor) -> str | None:
-    reason = unsupported(query)
-    if reason is None and not all(1 <= x.shape[-1] <= MAX_HEAD_DIM for x in (query, value)):
-        return f"the attention kernels take head dims of 1 to {MAX_HEAD_DIM}"
-    return reason
 
 
 def _fused(

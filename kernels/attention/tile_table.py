@@ -43,7 +43,7 @@ def is_wide(variant: Variant) -> bool:
 
 
 def _shared_bytes(kernel: str, architecture: int, variant: Variant, tiles: Tiles) -> int:
-    """An upper estimate, which the compile tests hold to account."""
+    """An estimate from compiled kernels. Where it falls short, `Plan.launch` drops stages."""
     own, streamed = tiles[:2] if kernel not in ("keys", "short") else tiles[1::-1]
     half = variant.precision == "half"
     # Bytes per row as it is loaded, and as the tensor cores read it: fp32 in three bfloat16 parts.
@@ -72,7 +72,7 @@ def _shared_bytes(kernel: str, architecture: int, variant: Variant, tiles: Tiles
     if variant.rotated:
         scratch += max(min(own, 64), streamed) * variant.dim * 4
     vectors = 4096 * tiles.stages if variant.extras or kernel in ("keys", "short") else 0
-    return max(held * operand + step + scratch + vectors, own * variant.dim * 4)
+    return max(held * operand + step + scratch + vectors + 4096, own * variant.dim * 4)
 
 
 def _capped(tiles: Tiles, field: str, most: int) -> Tiles:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.arguments import check_floating, check_operand, check_supported
-from fusedformer.kernels.backend import DTYPES, unsupported, uses_kernels, warn_fallback
+from fusedformer.kernels.backend import DTYPES, uses_kernels, warn_fallback
 from fusedformer.kernels.dropout import check_probability, draw_keys
+from fusedformer.kernels.fallback import obstacle
 from fusedformer.kernels.norm.autograd import add_norm_op, norm_op
 from fusedformer.kernels.reference import norm as reference
 
@@ -162,7 +163,7 @@ def _norm(
         return torch.unflatten(out, -1, shape)
     out_dtype = _result_dtype(x, kind, out_dtype)
     if uses_kernels(x) and x.numel():
-        reason = unsupported(x) or (None if out_dtype in DTYPES else _NO_FLOAT64)
+        reason = obstacle(x, weight, bias) or (None if out_dtype in DTYPES else _NO_FLOAT64)
         if reason is None:
             return norm_op(x, weight, bias, kind, out_dtype, float(eps), float(weight_offset))[0]
         warn_fallback(reason)

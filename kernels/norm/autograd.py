@@ -153,7 +153,7 @@ def _backward(
         bias.dtype if needs[2] else None,
         x_bias_dtype,
     )
-    settings = (*ctx.options, *dtypes)
+    settings: tuple[Any, ...] = (*ctx.options, *dtypes)
     found = iter(_gradients_op(grad_out, grad_h, h, statistics, weight, keys, *settings))
     dh, dx, dweight, dbias, dx_bias = [None if dtype is None else next(found) for dtype in dtypes]
     return Gradients(dh, dh if shared else dx, dweight, dbias, dx_bias)

@@ -10,6 +10,7 @@ from fusedformer.kernels.activation import bias_relu_dropout
 from fusedformer.kernels.loss.api import linear_cross_entropy, linear_smoothed_kl
 from fusedformer.kernels.norm.api import add_norm, layer_norm, rms_norm
 from fusedformer.kernels.rope.api import rope_qk
+from fusedformer.kernels.swiglu import swiglu
 
 _TOKENS = 8192
 _BF16, _FP16, _FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -54,6 +55,10 @@ def _activation() -> None:
     _backward(bias_relu_dropout(_leaf(_BF16, _TOKENS, 2048), _leaf(_FP32, 2048), 0.1))
 
 
+def _swiglu() -> None:
+    _backward(swiglu(*(_leaf(_BF16, _TOKENS, 5632) for _ in range(2))))
+
+
 def _loss(classes: int, divergence: bool) -> None:
     hidden, weight = _leaf(_BF16, _TOKENS, 512), _leaf(_BF16, classes, 512)
     target = torch.empty(_TOKENS, dtype=torch.int64, device="meta")
@@ -75,6 +80,7 @@ CONFIGURATIONS: dict[str, Callable[[], object]] = {
     "rope bf16 128": partial(_rope, _BF16, 128, False),
     "rope fp32 64 interleaved": partial(_rope, _FP32, 64, True),
     "bias_relu_dropout bf16 2048": _activation,
+    "swiglu bf16 5632": _swiglu,
     "linear_cross_entropy bf16 50257": partial(_loss, 50257, False),
     "linear_smoothed_kl bf16 37000": partial(_loss, 37000, True),
 }

@@ -22,3 +22,8 @@ def bias_relu_dropout(
     """Return `dropout(relu(x + bias))` in the dtype of `x`."""
     shifted = x if bias is None else (x + bias).to(x.dtype)
     return dropout(shifted.relu(), dropout_p, keep)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Return `silu(gate) * up`."""
+    return functional.silu(gate) * up

@@ -35,7 +35,7 @@ def _operation(line, regions):
 
 
 def _region(lines):
-    """Consume `lines` up to the closing brace. Return the operations, and the line of that brace."""
+    """Consume `lines` up to the closing brace. Return the operations, and its line."""
     operations = []
     while not (line := next(lines)).startswith("}"):
         regions, last = [], line

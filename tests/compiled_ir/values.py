@@ -1,4 +1,4 @@
-"""Triton IR's arithmetic and memory operations. Pointers are int64, and bfloat16 is held as fp32."""
+"""Triton IR's arithmetic and memory operations. Pointers are int64; bfloat16 is held as fp32."""
 
 import re
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fusedformer.kernels.backend import uses_kernels, warn_fallback
-from fusedformer.transformer.modules.fallback import obstacle
+from fusedformer.kernels.fallback import obstacle
 from fusedformer.transformer.modules.projection import has_hooks
 
 Settings = tuple[tuple[str, Hashable], ...]

@@ -1,7 +1,7 @@
 """Rules for small modules that are several passes over memory as written, and one when fused.
 
-They are common in Transformers (GPT-2's GELU, BERT's output layers, T5's feed-forward), but any
-module that passes the probe is taken.
+They are common in Transformers (GPT-2's GELU, BERT's output layers, T5's and Llama's
+feed-forward), but any module that passes the probe is taken.
 """
 
 import functools
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.kernels.backend import autocast_dtype, uses_kernels
+from fusedformer.kernels.swiglu import swiglu
 from fusedformer.transformer.modules.projection import has_hooks
 from fusedformer.transformer.swap.code import methods_of, names_in
 from fusedformer.transformer.swap.mechanism import original_class
@@ -93,6 +94,32 @@ class ReluFeedForward(_OfParts):
         return out
 
 
+def _is_silu(module: nn.Module) -> bool:
+    """PyTorch's, or the one in Transformers."""
+    return type(module).__name__ in ("SiLU", "SiLUActivation")
+
+
+class GatedFeedForward(_OfParts):
+    """`down(silu(gate(x)) * up(x))`."""
+
+    _inputs = 1
+
+    @staticmethod
+    def written(*parts_and_inputs: Any) -> Tensor:
+        gate, up, down, _, x = parts_and_inputs
+        out: Tensor = down(F.silu(gate(x)) * up(x))
+        return out
+
+    @staticmethod
+    def fused(*parts_and_inputs: Any) -> Tensor | None:
+        gate, up, down, silu, x = parts_and_inputs
+        if not _is_silu(silu) or has_hooks(silu):
+            return None
+        halves = gate(x), up(x)
+        out: Tensor = down(swiglu(*halves) if can_fuse(*halves) else silu(halves[0]) * halves[1])
+        return out
+
+
 def examine_gelu(module: nn.Module, plan: Plan) -> Change | None:
     """A stateless module that calls `tanh`, and turns out to be GELU."""
     cls = original_class(module)
@@ -128,18 +155,20 @@ def examine_small_block(module: nn.Module, plan: Plan) -> Change | None:
     linears = named(lambda child: hasattr(child, "in_features") and hasattr(child, "weight"))
     dropouts = named(lambda child: type(child) is nn.Dropout)
     norms = named(lambda child: plan.change_for(child, "norm"))
-    relus = named(lambda child: type(child) is nn.ReLU)
+    relus, silus = named(lambda child: type(child) is nn.ReLU), named(_is_silu)
     counts = (len(module._modules), len(linears), len(dropouts), len(norms), len(relus))
     mixin: type[_OfParts]
     if counts == (3, 1, 1, 1, 0):
         mixin, label = ProjectAddNorm, "bias + dropout + residual + norm"
     elif counts == (4, 2, 1, 0, 1):
         mixin, label = ReluFeedForward, "bias + ReLU + dropout"
+    elif counts == (4, 3, 0, 0, 0) and silus:
+        mixin, label = GatedFeedForward, "SiLU + gate"
     else:
         return None
     if len(inspect.signature(original_class(module).forward).parameters) != 1 + mixin._inputs:
         return None
-    parts = (*linears, *dropouts, *norms, *relus)
+    parts = (*linears, *dropouts, *norms, *relus, *silus)
     plan.once(("small block", fingerprint(module)), lambda: _confirm(module, mixin, parts))
     return Change(label, mixin, {"_parts": parts})
 

@@ -6,11 +6,11 @@ from torch import Tensor, nn
 
 from fusedformer.kernels.activation import bias_relu_dropout
 from fusedformer.kernels.backend import uses_kernels
+from fusedformer.kernels.fallback import obstacle
 from fusedformer.kernels.norm.api import add_norm
 from fusedformer.transformer.fused.form import plain_dropout
 from fusedformer.transformer.fused.linears import Linears
 from fusedformer.transformer.fused.stream import dropout_rate
-from fusedformer.transformer.modules.fallback import obstacle
 from fusedformer.transformer.swap.norm import SwappedNorm, fusable_norm
 
 

@@ -110,7 +110,7 @@ def test_the_tuner_has_candidates_for_every_kernel():
     with dry_run(), watch_lookups() as lookups:
         for run in CONFIGURATIONS.values():
             run()
-    assert len({lookup.tunable.kernel for lookup in lookups}) == 6
+    assert len({lookup.tunable.kernel for lookup in lookups}) == 7
     for tunable, architecture, variant in lookups:
         assert tunable.default(architecture, variant) in tunable.candidates(architecture, variant)
 

@@ -62,6 +62,7 @@ OPS = {
     "rope_qk": Op(rope_qk, [], "rope"),
     "learned_rope": Op(lambda x, cos, sin: ff.rope(x, cos, sin), [(40, 4)] * 2, "rope"),
     "activation": Op(bias_relu_dropout, [VECTOR], "activation_forward"),
+    "swiglu": Op(lambda x, up: ff.swiglu(x, up.expand(x.shape)), [VECTOR], "silu_gate"),
     "cross_entropy": Op(
         lambda x, w, b: ff.linear_cross_entropy(x, w, labels(x), b, reduction="sum"),
         PROJECTION,

@@ -291,3 +291,19 @@ def test_small_blocks_are_fused_and_their_look_alikes_left(monkeypatch):
     monkeypatch.setattr(type(gpt2.transformer.h[0].mlp.act), "forward", clipped)
     assert list(ff.swap(bert).skipped) == ["bert.encoder.layer.0.output"]
     assert list(ff.swap(gpt2).skipped) == ["transformer.h.0.mlp.act"]
+
+
+def test_a_swiglu_block_is_fused_and_a_clipped_one_left(device, launches, monkeypatch):
+    original = build("llama").model.layers[0].mlp.to(device)
+    mlp = twins(original)[1]
+    x = torch.randn(2, 3, mlp.hidden_size, device=device)
+    assert_same(mlp(x), original(x))
+    assert [launch.name for launch in launches] == ["silu_gate"]
+    mlp.act_fn.register_forward_hook(lambda module, inputs, out: out * 0)
+    assert not mlp(x).any()
+
+    def clipped(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=70.0)) * self.up_proj(x))
+
+    monkeypatch.setattr(type(original), "forward", clipped)
+    assert "something else" in ff.swap(original).skipped[""]

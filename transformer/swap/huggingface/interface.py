@@ -11,7 +11,7 @@ from transformers.utils import output_capturing
 
 from fusedformer.kernels.attention.api import attention, varlen_attention
 from fusedformer.kernels.backend import autocast_dtype, uses_kernels, warn_fallback
-from fusedformer.transformer.modules.fallback import kernels_serve
+from fusedformer.kernels.fallback import kernels_serve
 from fusedformer.transformer.modules.sharded import on_shards, splits_heads
 from fusedformer.transformer.swap.code import globals_read, methods_of, undecorated
 

@@ -11,21 +11,21 @@ def obstacle(x: Tensor, *others: Tensor | None) -> str | None:
     """Why the kernels cannot serve a call on `x` and these further operands; None if they can."""
     for tensor in (x, *others):
         if hasattr(tensor, "__tensor_flatten__"):
-            return "the kernels take ordinary tensors, and got a sharded, quantised or jagged one"
+            return "the kernels take ordinary tensors, and got a sharded, quantised or nested one"
     if not torch.compiler.is_compiling():
-        if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state():
-            return "the kernels cannot run under torch.func transforms or torch.jit.trace"
+        if torch._C._get_tracing_state():
+            return "the kernels cannot run under torch.jit.trace"
         if torch.autograd.forward_ad._current_level >= 0:
             return "the kernels have no forward-mode derivative"
     return unsupported(x)
 
 
-def kernels_serve(x: Tensor, *others: Tensor | None, head_dim: int = 0) -> bool:
+def kernels_serve(x: Tensor, *others: Tensor | None, head_dim: int = 1) -> bool:
     """Whether to run the kernels. Where they were expected and cannot run, warn once."""
     if not uses_kernels(x):
         return False
     reason = obstacle(x, *others)
-    if head_dim > MAX_HEAD_DIM:
+    if not 1 <= head_dim <= MAX_HEAD_DIM:
         reason = f"the attention kernels take head dims of 1 to {MAX_HEAD_DIM}"
     if reason is not None:
         warn_fallback(reason)
