@@ -14,7 +14,7 @@ from fusedformer.kernels.rope.tables import RopeTables, check_tables
 
 
 class AttentionOptions(TypedDict, total=False):
-    """The keyword arguments of `attention_with_lse`."""
+    """The keyword arguments of `attention`."""
 
     mask: Tensor | None
     causal: bool
@@ -32,33 +32,9 @@ class AttentionOptions(TypedDict, total=False):
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[AttentionOptions]) -> Tensor:
-    """`softmax(q @ k.mT * scale) @ v`, without the score matrix. See `attention_with_lse`."""
-    return attention_with_lse(q, k, v, **options)[0]
+    """`softmax(q @ k.mT * scale) @ v`, of shape `[B, H, Lq, Dv]`, without the score matrix.
 
-
-def attention_with_lse(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    mask: Tensor | None = None,
-    causal: bool = False,
-    scale: float | None = None,
-    dropout_p: float = 0.0,
-    rope: RopeTables | None = None,
-    q_offset: int | Tensor | None = None,
-    kv_lengths: Tensor | None = None,
-    window: Window | None = None,
-    softcap: float | None = None,
-    bias: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    blind_rows: Literal["zeros", "mean"] = "zeros",
-) -> tuple[Tensor, Tensor]:
-    """Attention's output `[B, H, Lq, Dv]` and its fp32 log-sum-exp `[B, H, Lq]`.
-
-    Both are differentiable. A key is visible only if `mask`, `causal`, `window` and `kv_lengths`
-    all allow it.
+    A key is visible only if `mask`, `causal`, `window` and `kv_lengths` all allow it.
 
     Args:
         q: `[B, H, Lq, D]`, with any strides.
@@ -79,6 +55,37 @@ def attention_with_lse(
         blind_rows: What a row that sees nothing returns. `"mean"` is the mean of `v`, which
             filling the scores that `mask` hides with -1e9 gives.
     """
+    return solve(_padded_problem(q, k, v, **options))[0]
+
+
+def attention_with_lse(
+    q: Tensor, k: Tensor, v: Tensor, **options: Unpack[AttentionOptions]
+) -> tuple[Tensor, Tensor]:
+    """The output of `attention`, and its fp32 log-sum-exp `[B, H, Lq]`. Both are differentiable."""
+    out, lse = solve(_padded_problem(q, k, v, **options), with_lse=True)
+    assert lse is not None
+    return out, lse
+
+
+def _padded_problem(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    rope: RopeTables | None = None,
+    q_offset: int | Tensor | None = None,
+    kv_lengths: Tensor | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    blind_rows: Literal["zeros", "mean"] = "zeros",
+) -> Problem:
     q, k, v = checks.check_inputs(q, k, v, "[batch, heads, length, head_dim]")
     checks.check_shapes(q, k, v)
     q_len, k_len = q.shape[2], k.shape[2]
@@ -117,9 +124,7 @@ def attention_with_lse(
         p = p._replace(blind_mean=mask is not None)
     if rope is not None:
         p = _with_tables(p, rope, (p.offset + q_len, k_len))
-    out, lse = solve(p)
-    assert lse is not None
-    return out, lse
+    return p
 
 
 def varlen_attention(
@@ -155,7 +160,7 @@ def varlen_attention(
         align: Whether the first or the last query and key of a sequence share a position. Needed
             with `causal` or `window` if their counts differ.
 
-    The other options are those of `attention_with_lse`, with positions counted in each sequence.
+    The other options are those of `attention`, with positions counted in each sequence.
     """
     q, k, v = checks.check_inputs(q, k, v, "[tokens, heads, head_dim]")
     q_ends = checks.check_boundaries("cu_seqlens_q", cu_seqlens_q, q, max_seqlen_q)

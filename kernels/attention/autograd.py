@@ -21,7 +21,7 @@ from fusedformer.kernels.rope.tables import RopeTables
 _FIELDS = len(Problem._fields)
 
 
-def naive(p: Problem) -> tuple[Tensor, Tensor | None]:
+def naive(p: Problem, with_lse: bool) -> tuple[Tensor, Tensor | None]:
     """The output and log-sum-exp of `p` by the naive formula. Packed sequences have no lse."""
     options: dict[str, Any] = {
         "scale": p.scale,
@@ -37,15 +37,16 @@ def naive(p: Problem) -> tuple[Tensor, Tensor | None]:
         factors = dropout_factors(p.dropout_keys, p.longest[1], p.dropout_p)
         options["dropout_factors"] = factors.unflatten(0, p.q.shape[:3])
     if p.q_boundaries is None or p.k_boundaries is None:
-        return reference.attention_with_lse(
-            *p[:3],
+        options.update(
             mask=p.mask,
             bias=p.bias,
             q_offset=p.offset if p.offsets is None else p.offsets,
             kv_lengths=p.kv_lengths,
             blind_rows="mean" if p.blind_mean else "zeros",
-            **options,
         )
+        if with_lse:
+            return reference.attention_with_lse(*p[:3], **options)
+        return reference.attention(*p[:3], **options), None
     q, k, v = (x[0].transpose(0, 1) for x in p[:3])
     if p.dropout_keys is not None:
         options["dropout_factors"] = options["dropout_factors"][0].transpose(0, 1)
@@ -81,7 +82,7 @@ def _backward(
     gradients: list[Tensor | None]
     if torch.is_grad_enabled():
         gradients = naive_gradients(
-            lambda *inputs: naive(Problem(*inputs, *arguments[DIFFERENTIABLE:])),
+            lambda *inputs: naive(Problem(*inputs, *arguments[DIFFERENTIABLE:]), d_lse is not None),
             arguments[:DIFFERENTIABLE],
             (d_out, d_lse),
         )

@@ -20,10 +20,10 @@ from fusedformer.kernels.rope.api import rope
 from fusedformer.kernels.rope.rotation import rotates_in_tile
 
 
-def solve(p: Problem) -> tuple[Tensor, Tensor | None]:
-    """The output and the log-sum-exp of a checked problem."""
+def solve(p: Problem, with_lse: bool = False) -> tuple[Tensor, Tensor | None]:
+    """The output of a checked problem, and its log-sum-exp at least if that is asked for."""
     if not uses_kernels(p.q):
-        out, lse = naive(p)
+        out, lse = naive(p, with_lse)
         if heads_inside_rows(p.q):
             out = out.transpose(1, 2).contiguous().transpose(1, 2)
         return out, lse
