@@ -18,7 +18,7 @@ from fusedformer.kernels.backend import multiprocessors
 from fusedformer.kernels.launch import ceil_div, launch
 
 _KEYS_PER_SPLIT = 256  # At least; below that a second launch costs more than splitting gains.
-_PROGRAMS_PER_MULTIPROCESSOR = 4
+_PROGRAMS_PER_MULTIPROCESSOR = 3  # As many as fit at once: a second, thinner wave wastes bandwidth.
 
 
 def allocate_forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:

@@ -27,7 +27,7 @@ def scaled_dot_product_attention(
     Off the GPU it is PyTorch's function. On it, inputs that the kernels cannot take, such as
     float64, also go to PyTorch, with one warning.
     """
-    dims = (query.shape[-1], value.shape[-1])
+    dims = (query.size(-1), value.size(-1))
     if kernels_serve(query, key, value, attn_mask, head_dim=max(dims) if all(dims) else 0):
         return _fused(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     return F.scaled_dot_product_attention(

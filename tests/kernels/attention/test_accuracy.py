@@ -137,6 +137,13 @@ def test_partial_results_merge_by_their_lse(device):
     check(*qkv(device, (1, 2, 20, 16), 30), fused=in_two_halves)
 
 
+@pytest.mark.parametrize("q_len", [3, 20, 130])
+def test_rope_tables_for_each_sample(device, q_len):
+    angles = 6 * torch.rand(2, 140, 8, device=device)
+    rope, offsets = ff.RopeTables(angles.cos(), angles.sin()), torch.tensor([0, 9], device=device)
+    check(*qkv(device, (2, 1, q_len, 16), 40, dtype=torch.half), rope=rope, q_offset=offsets)
+
+
 def test_learned_rope_tables_get_gradients(device, launches):
     q, k, v = qkv(device, (1, 2, 9, 16))
     cos, sin = (x.requires_grad_() for x in tables(device, 9, 16)[:2])

@@ -72,6 +72,14 @@ def test_warns_once_where_pytorch_must_run(device, launches, dim, dtype, reason)
     assert torch.equal(outs[1], F.scaled_dot_product_attention(q, q, q))
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_nested_tensors_go_to_pytorch(device):
+    q = torch.nested.nested_tensor([torch.randn(2, n, 8) for n in (3, 5)], device=device)
+    with pytest.warns(FallbackWarning, match="nested"):
+        out = ff.scaled_dot_product_attention(q, q, q)
+    torch.testing.assert_close(out[1], F.scaled_dot_product_attention(q, q, q)[1])
+
+
 def test_works_under_torch_func(device):
     q = torch.randn(2, 3, 8, device=device)
     with pytest.warns(FallbackWarning, match="torch.func"):
