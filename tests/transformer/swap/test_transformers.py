@@ -133,7 +133,7 @@ def test_output_attentions_returns_them_and_warns(family, device):
 
 
 def test_unknown_tensor_goes_to_the_familys_own_function(device, launches):
-    original, swapped, _ = twins(build("llama").to(device), norm=False, rope=False)
+    original, swapped, _ = twins(build("llama").to(device), norm=False, rope=False, blocks=False)
     inputs = {**batch("llama", device), "head_gates": torch.ones(2)}
     with pytest.warns(FallbackWarning, match="head_gates"):
         assert_same(swapped(**inputs).logits, original(**inputs).logits)
