@@ -58,6 +58,8 @@ def _shared_bytes(kernel: str, architecture: int, variant: Variant, tiles: Tiles
         # These tensor cores read shared memory, which takes another buffer, or converted copies.
         step += 2 * streamed * operand * (2 if variant.precision == "tf32" else 1)
         step -= 2 * streamed * loaded * (tiles.stages == 1)
+    elif variant.precision == "fp32":
+        step += streamed * operand  # The three parts go through shared memory to change layout.
     # Changes of layout pass through shared memory too.
     scratch = 0
     if (
@@ -121,6 +123,8 @@ def _preferred(kernel: str, architecture: int, variant: Variant) -> Tiles:
     if kernel == "decode":
         return Tiles(64, 64 if half else 32, 4, 3)
     if kernel == "bias":
+        if is_wide(variant):
+            return Tiles(16, 16, 8, 1)
         return Tiles(64, 64 if half and variant.dim <= 64 else 32, 4, 2)
     if kernel == "short":
         return Tiles(32, SHORT, 8, 2)

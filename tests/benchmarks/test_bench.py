@@ -127,7 +127,9 @@ def test_bad_input_says_what_to_do(cli, arguments, said):
 
 
 @pytest.mark.slow
-def test_pytest_runs_the_same_cases_and_stores_no_rehearsal(tmp_path):
+def test_pytest_runs_the_same_cases_and_stores_no_rehearsal(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # It switches pytest-benchmark off.
+
     def run(*options):
         command = [sys.executable, "-m", "pytest", "benchmarks", "-k", "N2", *options]
         return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
