@@ -5,6 +5,7 @@ import itertools
 from typing import Any, NamedTuple
 
 from fusedformer.kernels.backend import SHARED_MEMORY
+from fusedformer.kernels.language import triton
 from fusedformer.kernels.tiles import Tiles, Tunable
 
 SHORT = 128  # Up to here a sequence is one or two tiles, and a mask summary cannot pay.
@@ -139,6 +140,9 @@ def _preferred(kernel: str, architecture: int, variant: Variant) -> Tiles:
             return tiles._replace(rows=min(tiles.rows, 64), warps=4)
         if kernel == "queries" and variant.extras and variant.pair_bytes:
             return tiles._replace(columns=min(tiles.columns, 32))
+    elif half and variant.dim == 128 and variant.extras and variant.pair_bytes:
+        if tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9):
+            return tiles._replace(rows=16)  # These releases spill at 32.
     return tiles
 
 

@@ -34,7 +34,8 @@ class Binary:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(self.compiled.asm["cubin"])
             file.flush()
-            return subprocess.check_output([tool.path, flag, file.name], text=True)
+            command = [tool.path, flag, file.name]
+            return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
     @cached_property
     def _usage(self) -> dict[str, int]:

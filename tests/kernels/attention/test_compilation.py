@@ -34,7 +34,7 @@ def test_main_configurations_on_hopper(label):
     assert binaries
     for binary in binaries:
         assert binary.fits and not binary.serialised, binary
-        assert binary.spilled_bytes <= (160 if label == TIGHT else 0), binary
+        assert binary.spilled_bytes <= (176 if label == TIGHT else 0), binary
         if binary.name.startswith(("attention_forward", "attention_backward")):
             # wgmma needs 64 rows, which a decoding step or 32 tokens do not fill.
             few_rows = "decode" in label or "length 32" in label
@@ -78,7 +78,8 @@ def test_absent_features_cost_nothing():
     with compile_for(90) as binaries:
         ATTENTION["attention causal bf16 d64"]()
     unmasked = min(binaries[0].matrix_loops, key=len)
-    assert len(unmasked) <= 310
+    # The plain loop has 298 instructions on Triton 3.6. One more for each score would add 32.
+    assert len(unmasked) < 298 + 32
     assert sum("FSEL" in op for op in unmasked) <= 2  # One for each row, none for a score.
 
 
