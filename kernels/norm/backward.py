@@ -93,7 +93,8 @@ def launch_backward(
     """Fill `results`, given the gradients that arrived at `norm(h)` and, if any, at `h`."""
     device, width, count = h.device, h.shape[-1], statistics.shape[0]
     loaded = h.element_size() + grad_out.element_size()
-    loaded += 0 if grad_h is None else grad_h.element_size()
+    if grad_h is not None or dropout is not None:  # Its keys take the registers of a third input.
+        loaded += h.element_size()
     block = power_of_two(width)
     if block == 2 * _WIDEST_IN_REGISTERS:
         loaded += h.element_size() + grad_out.element_size()
