@@ -91,3 +91,10 @@ def launches():
     """The Triton launches so far: the proof that a test did not take the PyTorch path."""
     with record_launches() as recorded:
         yield recorded
+
+
+@pytest.fixture
+def triton_ran(launches):
+    """Fail a test that passed on the PyTorch path."""
+    yield
+    assert launches

@@ -3,6 +3,6 @@ import pytest
 
 @pytest.fixture
 def triton_ran(launches):
-    """Fail a test that passed on the PyTorch path."""
+    """Stricter than the general fixture: the RoPE kernel alone proves nothing here."""
     yield
     assert any(launch.name.startswith("attention_") for launch in launches)

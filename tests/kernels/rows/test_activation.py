@@ -37,6 +37,7 @@ def test_random_shapes_strides_and_options(device, poison, shape, dtype, layout,
         check_activation(inputs, dropout_p)
 
 
+@pytest.mark.usefixtures("triton_ran")
 def test_special_values_follow_relu(device):
     values = [torch.nan, torch.inf, -torch.inf, 0.0, -1.0, 2.0]
     x = torch.tensor(values, device=device, requires_grad=True)

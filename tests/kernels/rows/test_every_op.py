@@ -294,6 +294,7 @@ def test_dropout_is_fresh_and_follows_the_seed(device, op):
 
 
 @pytest.mark.parametrize("p", [0.1, 0.5, 1.0])
+@pytest.mark.usefixtures("triton_ran")
 def test_dropout_has_the_right_rate_and_no_pattern(device, p):
     ones = torch.ones(2, 128, 256, device=device)
     for out in (ff.add_norm(ones, 0 * ones, dropout_p=p)[1], bias_relu_dropout(ones, None, p)):

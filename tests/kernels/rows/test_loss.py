@@ -103,6 +103,7 @@ def test_every_subset_of_gradients(device, poison, reduction):
         check_loss(inputs, reduction=reduction)
 
 
+@pytest.mark.usefixtures("triton_ran")
 def test_the_smoothed_target_by_hand(device):
     """Five equal logits; the target is 0.6 on the label and 0.4 / 3 on three other classes."""
     expected = 0.6 * math.log(0.6 * 5) + 0.4 * math.log(0.4 / 3 * 5)
@@ -134,6 +135,7 @@ def test_classes_banned_by_a_bias_of_minus_infinity(device, divergence, smoothin
 
 
 @both
+@pytest.mark.usefixtures("triton_ran")
 def test_no_row_counts(device, divergence):
     inputs = operands(device)
     inputs["target"].zero_()
@@ -187,6 +189,7 @@ def test_fp16_keeps_rare_classes_under_a_loss_scale(device, reduction):
     torch.testing.assert_close(found, expected, rtol=0.05, atol=1e-4)
 
 
+@pytest.mark.usefixtures("triton_ran")
 def test_backward_twice_with_other_upstream_gradients(device):
     inputs = operands(device)
     loss = ff.linear_cross_entropy(**inputs)

@@ -128,6 +128,7 @@ def test_each_gradient_alone_and_each_one_missing(device, poison, dropout_p):
 
 
 @pytest.mark.parametrize("used", [0, 1], ids=["only the norm", "only the sum"])
+@pytest.mark.usefixtures("triton_ran")
 def test_one_output_of_add_norm_unused(device, used):
     inputs = operands(device, "layer", 3, 8, add=True)
     gradient = torch.randn(3, 8, device=device)
@@ -184,6 +185,7 @@ def test_unbiased_std_is_the_annotated_transformers_norm(device):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.usefixtures("triton_ran")
 def test_nan_stays_in_its_row(device, kind):
     x = torch.randn(3, 10, device=device)
     x[1, 4] = torch.nan
@@ -205,6 +207,7 @@ def test_several_normalized_dimensions(device, launches):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.usefixtures("triton_ran")
 def test_rms_norms_default_eps_is_pytorchs(device, dtype):
     x = torch.full((2, 8), 3e-4, device=device, dtype=dtype)
     torch.testing.assert_close(ff.rms_norm(x, [8]), F.rms_norm(x, [8]))
@@ -244,6 +247,7 @@ def test_a_bf16_sublayer_joins_an_fp32_residual(device):
     check_norm(inputs, out_dtype=torch.bfloat16, dropout_p=0.1)
 
 
+@pytest.mark.usefixtures("triton_ran")
 def test_weight_offset_keeps_a_small_bf16_weight(device):
     x = torch.ones(1, 8, device=device)
     weight = torch.full((8,), 2.0**-10, device=device, dtype=torch.bfloat16)

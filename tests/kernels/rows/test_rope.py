@@ -86,18 +86,20 @@ def test_many_random_shapes_strides_and_options(device, poison, case):
 @pytest.mark.parametrize(
     ("interleaved", "pairs", "partner"), [(True, 4, 1), (False, 4, 4), (False, 2, 2)]
 )
-def test_pairing(device, kernels, interleaved, pairs, partner):
+def test_pairing(device, launches, kernels, interleaved, pairs, partner):
     device = device if kernels else torch.device("cpu")
     x = torch.eye(8, device=device)[:1].expand(2, 8)
     cos, sin, _ = ff.RotaryEmbedding(2 * pairs).tables(2, device)
     with interpret(kernels):
         out = ff.rope(x, cos, sin, interleaved=interleaved)
+    assert bool(launches) == kernels
     expected = torch.zeros(8)
     expected[0], expected[partner] = math.cos(1), math.sin(1)
     torch.testing.assert_close(out.cpu(), torch.stack([x[0].cpu(), expected]))
 
 
 @pytest.mark.parametrize("batch", ["none", "one", "each", "expanded"])
+@pytest.mark.usefixtures("triton_ran")
 def test_every_sample_has_its_own_positions_and_tables(device, batch):
     x = torch.randn(2, 2, 4, 8, device=device)
     positions = torch.tensor([[0, 1, 2, 3], [1, 1, 0, 1]], device=device)
@@ -123,6 +125,7 @@ def test_a_position_outside_the_table_gives_a_row_of_nan(device, launches, inter
 
 
 @pairings
+@pytest.mark.usefixtures("triton_ran")
 def test_features_past_the_rotation_pass_untouched(device, interleaved):
     x = torch.randn(3, 8, device=device)
     x[:, 4] = torch.inf
@@ -140,6 +143,7 @@ def test_one_launch_each_way_and_the_layout_is_kept(device, launches):
 
 
 @pytest.mark.parametrize("used", [0, 1])
+@pytest.mark.usefixtures("triton_ran")
 def test_one_output_unused(device, used):
     q, k, tables = leaf(device, 1, 2, 3, 8), leaf(device, 1, 1, 3, 8), angle_tables(device, 3, 4)
     found, expected = (

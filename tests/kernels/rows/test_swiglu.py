@@ -18,6 +18,7 @@ def test_matches_the_oracle(device, poison, dtype, shape, scale):
     check(ff.swiglu, activation.swiglu, inputs, None, ["silu_gate"])
 
 
+@pytest.mark.usefixtures("triton_ran")
 def test_mixed_dtypes_promote(device):
     inputs = leaf(device, 4, 8, dtype=torch.bfloat16), leaf(device, 4, 8)
     out = ff.swiglu(*inputs)
