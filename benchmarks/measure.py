@@ -17,7 +17,7 @@ from fusedformer.benchmarks.cases.suite import FAMILIES
 from fusedformer.benchmarks.profile.record import count_launches, fused_kernel_names
 from fusedformer.benchmarks.records import Case, CaseResult, Kind, Measurement, Stage, Status
 from fusedformer.benchmarks.workers import explain
-from fusedformer.kernels.backend import interpret
+from fusedformer.kernels.runtime.backend import interpret
 from fusedformer.kernels.tiles import forced
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from fusedformer.kernels.files import write_atomically
+from fusedformer.kernels.runtime.files import write_atomically
 
 FORMAT_VERSION = 1
 

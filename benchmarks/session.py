@@ -17,7 +17,7 @@ from fusedformer.benchmarks.report import tables
 from fusedformer.benchmarks.report.document import show
 from fusedformer.benchmarks.report.progress import progress_bar
 from fusedformer.benchmarks.runner import Limits, run_cases
-from fusedformer.kernels.backend import architecture
+from fusedformer.kernels.runtime.backend import architecture
 
 _NO_GPU = "No CUDA GPU here, so the kernels run at small sizes in Triton's interpreter."
 _NO_TIMING = "Timing needs a GPU: nothing was timed."

@@ -22,8 +22,8 @@ from fusedformer.benchmarks.cases.suite import FAMILIES
 from fusedformer.benchmarks.records import Case, Stage, Timing
 from fusedformer.benchmarks.workers import Lost, Pool, explain
 from fusedformer.kernels import tiles as tables
-from fusedformer.kernels.backend import interpret
 from fusedformer.kernels.offline.compiler import compile_for, dry_run
+from fusedformer.kernels.runtime.backend import interpret
 from fusedformer.kernels.tiles import Tiles
 
 _FINALISTS = 3

@@ -9,15 +9,15 @@ if not Path(__file__).with_name("kernels").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 from fusedformer.benchmarks.profile.step import profile
-from fusedformer.kernels.activation import bias_relu_dropout
+from fusedformer.kernels.activation.bias_relu import bias_relu_dropout
+from fusedformer.kernels.activation.gated import swiglu
 from fusedformer.kernels.attention.api import attention, attention_with_lse, varlen_attention
 from fusedformer.kernels.attention.sdpa import scaled_dot_product_attention
-from fusedformer.kernels.backend import FallbackWarning, interpret
 from fusedformer.kernels.loss.api import linear_cross_entropy, linear_smoothed_kl
 from fusedformer.kernels.norm.api import add_norm, layer_norm, rms_norm
 from fusedformer.kernels.rope.api import rope, rope_qk
 from fusedformer.kernels.rope.tables import RopeTables
-from fusedformer.kernels.swiglu import swiglu
+from fusedformer.kernels.runtime.backend import FallbackWarning, interpret
 from fusedformer.transformer.modules.multihead import MultiheadAttention
 from fusedformer.transformer.modules.norm import LayerNorm, RMSNorm
 from fusedformer.transformer.modules.rotary import RotaryEmbedding

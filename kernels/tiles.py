@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from fusedformer.kernels.files import write_atomically
+from fusedformer.kernels.runtime.files import write_atomically
 
 FORMAT = 1
 FAMILIES = ("portable", "hopper")

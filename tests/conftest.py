@@ -8,9 +8,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from fusedformer.kernels import backend
-from fusedformer.kernels.launch import record_launches
 from fusedformer.kernels.offline import interpreter
+from fusedformer.kernels.runtime import backend
+from fusedformer.kernels.runtime.launch import record_launches
 from tests.compiled_ir import run_compiled_ir
 
 # The tests neither read nor write the user's tuned tables.

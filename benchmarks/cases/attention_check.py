@@ -13,7 +13,7 @@ from fusedformer.benchmarks.cases.model import Check
 from fusedformer.benchmarks.cases.ops import Inputs, describe_dropout, needs_terms, seeded
 from fusedformer.benchmarks.peers.attention import Setting
 from fusedformer.kernels.accuracy import Formula, compare
-from fusedformer.kernels.attention.terms import attention_terms
+from fusedformer.kernels.accuracy.attention_terms import attention_terms
 from fusedformer.kernels.reference import attention as reference
 from fusedformer.kernels.reference.rope import rope
 

@@ -27,8 +27,8 @@ from fusedformer.benchmarks.peers import rows as peers
 from fusedformer.benchmarks.peers.rows import EPS
 from fusedformer.benchmarks.records import Case, Target
 from fusedformer.kernels.accuracy import Formula, Terms, compare
+from fusedformer.kernels.accuracy.row_terms import norm_terms, rope_terms
 from fusedformer.kernels.norm.api import add_norm, layer_norm, rms_norm
-from fusedformer.kernels.reference.row_terms import norm_terms, rope_terms
 from fusedformer.kernels.rope.api import rope_qk
 from fusedformer.transformer.modules.norm import LayerNorm, RMSNorm
 from fusedformer.transformer.modules.rotary import RotaryEmbedding

@@ -16,8 +16,8 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from fusedformer.benchmarks.card import Call, Host
 from fusedformer.benchmarks.profile.trace import MODULE, STEP, Trace
-from fusedformer.kernels.files import write_atomically
-from fusedformer.kernels.launch import observe_launches
+from fusedformer.kernels.runtime.files import write_atomically
+from fusedformer.kernels.runtime.launch import observe_launches
 
 
 def record(step: Call, host: Host, keep: Path | None = None) -> Trace:

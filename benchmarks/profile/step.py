@@ -13,7 +13,7 @@ from torch import nn
 from fusedformer.benchmarks import card, timing
 from fusedformer.benchmarks.profile.record import fused_kernel_names, module_ranges, record
 from fusedformer.benchmarks.profile.trace import Activity, busy_seconds
-from fusedformer.kernels.launch import nvtx_ranges
+from fusedformer.kernels.runtime.launch import nvtx_ranges
 from fusedformer.transformer.swap.api import SwapReport, swap, unswap
 from fusedformer.transformer.swap.mechanism import layers_of
 

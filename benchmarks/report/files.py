@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fusedformer.benchmarks.records import Run, check_destination
 from fusedformer.benchmarks.report import document, plots, tables
-from fusedformer.kernels.files import write_atomically
+from fusedformer.kernels.runtime.files import write_atomically
 
 
 def write_reports(run: Run, results_file: Path) -> list[Path]:

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
-from fusedformer.kernels.backend import SHARED_MEMORY
+from fusedformer.kernels.runtime.backend import SHARED_MEMORY
 
 
 def inspect(

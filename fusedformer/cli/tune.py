@@ -47,7 +47,8 @@ def tune(
     from fusedformer.benchmarks.report import tuning
     from fusedformer.benchmarks.report.document import show, terminal
     from fusedformer.benchmarks.report.progress import progress_bar
-    from fusedformer.kernels import backend, tiles
+    from fusedformer.kernels import tiles
+    from fusedformer.kernels.runtime import backend
 
     host, console = card.current(), terminal()
     chosen, tunable = cases.select(families or _TUNED_FAMILIES), cases.select(_TUNED_FAMILIES)

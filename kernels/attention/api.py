@@ -6,10 +6,10 @@ from torch import Tensor
 
 from fusedformer.kernels.attention import checks
 from fusedformer.kernels.attention.checks import Window
-from fusedformer.kernels.attention.prepare import solve
+from fusedformer.kernels.attention.device.seqlen import POSITION_LIMIT
+from fusedformer.kernels.attention.dispatch import solve
 from fusedformer.kernels.attention.problem import Problem
-from fusedformer.kernels.attention.sequences import POSITION_LIMIT
-from fusedformer.kernels.dropout import check_probability
+from fusedformer.kernels.common.dropout import check_probability
 from fusedformer.kernels.rope.tables import RopeTables, check_tables
 
 

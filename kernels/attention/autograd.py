@@ -13,10 +13,10 @@ from fusedformer.kernels.attention.problem import (
     TENSORS,
     Problem,
 )
-from fusedformer.kernels.dropout import dropout_factors
-from fusedformer.kernels.op import differentiable, is_traced, naive_gradients, opaque
+from fusedformer.kernels.common.dropout import dropout_factors
 from fusedformer.kernels.reference import attention as reference
 from fusedformer.kernels.rope.tables import RopeTables
+from fusedformer.kernels.runtime.op import differentiable, is_traced, naive_gradients, opaque
 
 _FIELDS = len(Problem._fields)
 

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.arguments import (
+from fusedformer.kernels.attention.device.seqlen import POSITION_LIMIT
+from fusedformer.kernels.runtime.arguments import (
     check_device,
     check_floating,
     check_indices,
@@ -13,8 +14,7 @@ from fusedformer.kernels.arguments import (
     check_supported,
     is_readable,
 )
-from fusedformer.kernels.attention.sequences import POSITION_LIMIT
-from fusedformer.kernels.backend import autocast_dtype, uses_kernels
+from fusedformer.kernels.runtime.backend import autocast_dtype, uses_kernels
 
 MAX_HEAD_DIM = 256
 

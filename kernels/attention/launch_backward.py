@@ -5,19 +5,19 @@ import math
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attention import tile_table
-from fusedformer.kernels.attention.backward import (
+from fusedformer.kernels.attention import heuristics as tile_table
+from fusedformer.kernels.attention.device.gradients import RowBuffers
+from fusedformer.kernels.attention.device.loads import ABSENT, Source, operand
+from fusedformer.kernels.attention.hopper import selection as hopper
+from fusedformer.kernels.attention.plan import Plan, broadcast, empty_like_heads, plain
+from fusedformer.kernels.attention.portable.backward import (
     attention_backward_keys,
     attention_backward_queries,
 )
-from fusedformer.kernels.attention.bias_gradient import attention_backward_bias
-from fusedformer.kernels.attention.gradients import RowBuffers
-from fusedformer.kernels.attention.hopper import selection as hopper
-from fusedformer.kernels.attention.operands import ABSENT, Source, operand
-from fusedformer.kernels.attention.plan import Plan, broadcast, empty_like_heads, plain
+from fusedformer.kernels.attention.portable.bias_gradient import attention_backward_bias
 from fusedformer.kernels.attention.problem import Problem
-from fusedformer.kernels.launch import ceil_div
-from fusedformer.kernels.strided import strided
+from fusedformer.kernels.common.strided import strided
+from fusedformer.kernels.runtime.launch import ceil_div
 
 
 def allocate_backward(problem: Problem, needs_bias: bool, needs_sinks: bool) -> list[Tensor]:

@@ -3,19 +3,19 @@
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attention import tile_table
-from fusedformer.kernels.attention.forward import (
+from fusedformer.kernels.attention import heuristics as tile_table
+from fusedformer.kernels.attention.device.loads import padded_width
+from fusedformer.kernels.attention.device.softmax import Statistics
+from fusedformer.kernels.attention.hopper import selection as hopper
+from fusedformer.kernels.attention.plan import Plan, empty_like_heads, plain
+from fusedformer.kernels.attention.portable.forward import (
     Partials,
     attention_forward,
     attention_merge_splits,
 )
-from fusedformer.kernels.attention.hopper import selection as hopper
-from fusedformer.kernels.attention.operands import padded_width
-from fusedformer.kernels.attention.plan import Plan, empty_like_heads, plain
 from fusedformer.kernels.attention.problem import Problem
-from fusedformer.kernels.attention.softmax import Statistics
-from fusedformer.kernels.backend import multiprocessors
-from fusedformer.kernels.launch import ceil_div, launch
+from fusedformer.kernels.runtime.backend import multiprocessors
+from fusedformer.kernels.runtime.launch import ceil_div, launch
 
 _KEYS_PER_SPLIT = 256  # At least; below that a second launch costs more than splitting gains.
 _PROGRAMS_PER_MULTIPROCESSOR = 3  # As many as fit at once: a second, thinner wave wastes bandwidth.

@@ -6,20 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attention.operands import ABSENT, Source, operand, padded_width
+from fusedformer.kernels.attention.device.loads import ABSENT, Source, operand, padded_width
+from fusedformer.kernels.attention.device.scores import Pairs, Rules
+from fusedformer.kernels.attention.device.seqlen import Batch, Packing
+from fusedformer.kernels.attention.heuristics import SHORT, Variant, length_class
+from fusedformer.kernels.attention.portable.varlen_fill import Packed, attention_fill_unused
 from fusedformer.kernels.attention.problem import Problem
-from fusedformer.kernels.attention.scores import Pairs, Rules
-from fusedformer.kernels.attention.sequences import Batch, Packing
-from fusedformer.kernels.attention.tile_table import SHORT, Variant, length_class
-from fusedformer.kernels.attention.unused import Packed, attention_fill_unused
-from fusedformer.kernels.backend import architecture
-from fusedformer.kernels.dropout import describe_dropout
-from fusedformer.kernels.language import tl, triton
-from fusedformer.kernels.launch import ceil_div, launch
+from fusedformer.kernels.common.dropout import describe_dropout
+from fusedformer.kernels.common.strided import Strided
 from fusedformer.kernels.reference.attention import HIDDEN_SCORE
 from fusedformer.kernels.rope.rotation import describe_angles
 from fusedformer.kernels.rope.tables import RopeTables
-from fusedformer.kernels.strided import Strided
+from fusedformer.kernels.runtime.backend import architecture
+from fusedformer.kernels.runtime.language import tl, triton
+from fusedformer.kernels.runtime.launch import ceil_div, launch
 from fusedformer.kernels.tiles import Tiles
 
 # How much of the L2 cache the keys and values of the heads that run together may take.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusedformer.kernels.attention.api import attention
 from fusedformer.kernels.attention.checks import autocast
-from fusedformer.kernels.fallback import kernels_serve
+from fusedformer.kernels.runtime.fallback import kernels_serve
 
 
 def scaled_dot_product_attention(

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.arguments import (
+from fusedformer.kernels.loss.autograd import loss_op, naive_loss
+from fusedformer.kernels.loss.chunks import Objective
+from fusedformer.kernels.runtime.arguments import (
     check_device,
     check_floating,
     check_indices,
@@ -11,9 +13,7 @@ from fusedformer.kernels.arguments import (
     check_supported,
     is_readable,
 )
-from fusedformer.kernels.backend import autocast_dtype, uses_kernels
-from fusedformer.kernels.loss.autograd import loss_op, naive_loss
-from fusedformer.kernels.loss.chunks import Objective
+from fusedformer.kernels.runtime.backend import autocast_dtype, uses_kernels
 
 
 def linear_cross_entropy(

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedformer.kernels.common.rowwise import empty_dense
 from fusedformer.kernels.loss.chunks import Objective, empty_gradients, gradient_scale, sweep
 from fusedformer.kernels.loss.kernels import launch_reduce, launch_scale
-from fusedformer.kernels.op import differentiable, naive_gradients, opaque
 from fusedformer.kernels.reference import loss as reference
-from fusedformer.kernels.rowwise import empty_dense
+from fusedformer.kernels.runtime.op import differentiable, naive_gradients, opaque
 
 Five = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.launch import ceil_div
+from fusedformer.kernels.common.rowwise import dense
 from fusedformer.kernels.loss.kernels import Smoothing, launch_softmax_loss
-from fusedformer.kernels.rowwise import dense
+from fusedformer.kernels.runtime.launch import ceil_div
 
 _SMALLEST_BUDGET = 256 * 2**20
 _ROW_ALIGNMENT = 64

@@ -5,10 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fusedformer.kernels.backend import architecture
-from fusedformer.kernels.language import tl, triton
-from fusedformer.kernels.launch import ceil_div, launch, power_of_two
-from fusedformer.kernels.rowwise import (
+from fusedformer.kernels.common.rowwise import (
     RowShape,
     load_vector,
     over_rows,
@@ -16,6 +13,9 @@ from fusedformer.kernels.rowwise import (
     sum_both,
     tile_rows,
 )
+from fusedformer.kernels.runtime.backend import architecture
+from fusedformer.kernels.runtime.language import tl, triton
+from fusedformer.kernels.runtime.launch import ceil_div, launch, power_of_two
 from fusedformer.kernels.tiles import Tiles
 
 _WIDEST_BLOCK = 8192

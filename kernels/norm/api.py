@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.arguments import check_floating, check_operand, check_supported
-from fusedformer.kernels.backend import DTYPES, uses_kernels, warn_fallback
-from fusedformer.kernels.dropout import check_probability, draw_keys
-from fusedformer.kernels.fallback import obstacle
+from fusedformer.kernels.common.dropout import check_probability, draw_keys
 from fusedformer.kernels.norm.autograd import add_norm_op, norm_op
 from fusedformer.kernels.reference import norm as reference
+from fusedformer.kernels.runtime.arguments import check_floating, check_operand, check_supported
+from fusedformer.kernels.runtime.backend import DTYPES, uses_kernels, warn_fallback
+from fusedformer.kernels.runtime.fallback import obstacle
 
 KINDS = ("layer", "unbiased_std", "rms")
 _NO_FLOAT64 = "the kernels return float32, float16 or bfloat16, not float64"

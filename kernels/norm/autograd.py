@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.dropout import describe_dropout, dropout_factors
+from fusedformer.kernels.common.dropout import describe_dropout, dropout_factors
+from fusedformer.kernels.common.rowwise import dense, empty_dense, matrix
 from fusedformer.kernels.norm.backward import Gradients, launch_backward
 from fusedformer.kernels.norm.formula import empty_statistics
 from fusedformer.kernels.norm.forward import NO_BRANCH, Branch, launch_forward
-from fusedformer.kernels.op import differentiable, naive_gradients, opaque
 from fusedformer.kernels.reference import norm as reference
-from fusedformer.kernels.rowwise import dense, empty_dense, matrix
+from fusedformer.kernels.runtime.op import differentiable, naive_gradients, opaque
 
 
 def _allocate_norm(

@@ -16,18 +16,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.backend import architecture
-from fusedformer.kernels.dropout import Dropout, column_keys
-from fusedformer.kernels.language import tl, triton
-from fusedformer.kernels.launch import ceil_div, launch, power_of_two
-from fusedformer.kernels.norm.formula import (
-    inverse_root,
-    inverse_spread,
-    load_statistics,
-    load_weight,
-    per_freedom,
-)
-from fusedformer.kernels.rowwise import (
+from fusedformer.kernels.common.dropout import Dropout, column_keys
+from fusedformer.kernels.common.rowwise import (
     PERSISTENT_REGISTERS,
     Matrix,
     RowShape,
@@ -45,6 +35,16 @@ from fusedformer.kernels.rowwise import (
     sum_both,
     tile_rows,
 )
+from fusedformer.kernels.norm.formula import (
+    inverse_root,
+    inverse_spread,
+    load_statistics,
+    load_weight,
+    per_freedom,
+)
+from fusedformer.kernels.runtime.backend import architecture
+from fusedformer.kernels.runtime.language import tl, triton
+from fusedformer.kernels.runtime.launch import ceil_div, launch, power_of_two
 from fusedformer.kernels.tiles import Tiles
 
 _WIDEST_IN_REGISTERS = 8192

@@ -10,8 +10,8 @@
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.language import tl, triton
-from fusedformer.kernels.rowwise import load_vector
+from fusedformer.kernels.common.rowwise import load_vector
+from fusedformer.kernels.runtime.language import tl, triton
 
 
 def empty_statistics(x: Tensor, kind: str) -> Tensor:

@@ -4,17 +4,8 @@ from typing import NamedTuple, cast
 
 from torch import Tensor
 
-from fusedformer.kernels.backend import architecture
-from fusedformer.kernels.dropout import Dropout, column_keys
-from fusedformer.kernels.language import tl, triton
-from fusedformer.kernels.launch import ceil_div, launch, power_of_two
-from fusedformer.kernels.norm.formula import (
-    inverse_spread,
-    load_weight,
-    per_freedom,
-    store_statistics,
-)
-from fusedformer.kernels.rowwise import (
+from fusedformer.kernels.common.dropout import Dropout, column_keys
+from fusedformer.kernels.common.rowwise import (
     Matrix,
     RowShape,
     dense,
@@ -27,6 +18,15 @@ from fusedformer.kernels.rowwise import (
     sum_both,
     tile_rows,
 )
+from fusedformer.kernels.norm.formula import (
+    inverse_spread,
+    load_weight,
+    per_freedom,
+    store_statistics,
+)
+from fusedformer.kernels.runtime.backend import architecture
+from fusedformer.kernels.runtime.language import tl, triton
+from fusedformer.kernels.runtime.launch import ceil_div, launch, power_of_two
 from fusedformer.kernels.tiles import Tiles
 
 _WIDEST_IN_REGISTERS = 16384

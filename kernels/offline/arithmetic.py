@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from triton.runtime.interpreter import InterpreterBuilder, InterpreterOptions, TensorHandle
 
-from fusedformer.kernels.language import tl
+from fusedformer.kernels.runtime.language import tl
 
 BFLOAT16_NAN = 0x7FFF
 

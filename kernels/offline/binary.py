@@ -8,7 +8,7 @@ from typing import Any
 
 from triton import knobs
 
-from fusedformer.kernels.backend import SHARED_MEMORY
+from fusedformer.kernels.runtime.backend import SHARED_MEMORY
 
 # SASS mnemonic and PTX name, newest first.
 _MATRIX_INSTRUCTIONS = {r"UTC\w*MMA": "tcgen05", "HGMMA": "wgmma", r"\bHMMA": "mma"}

@@ -8,9 +8,9 @@ from typing import Any
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from fusedformer.kernels.backend import SHARED_MEMORY, offline
-from fusedformer.kernels.launch import Launch, observe_launches, record_launches
 from fusedformer.kernels.offline.binary import Binary
+from fusedformer.kernels.runtime.backend import SHARED_MEMORY, offline
+from fusedformer.kernels.runtime.launch import Launch, observe_launches, record_launches
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 

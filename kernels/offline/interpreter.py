@@ -14,10 +14,10 @@ import numpy as np
 from triton.runtime import interpreter as stock
 from triton.runtime.jit import JITFunction
 
-from fusedformer.kernels.language import tl
-from fusedformer.kernels.launch import Launch
 from fusedformer.kernels.offline.arithmetic import OPTIONS, RepairedBuilder
 from fusedformer.kernels.offline.memory import CheckedBuilder
+from fusedformer.kernels.runtime.language import tl
+from fusedformer.kernels.runtime.launch import Launch
 
 _MISSING = object()
 _lock = threading.RLock()

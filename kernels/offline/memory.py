@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from triton.runtime.interpreter import TensorHandle, _get_np_dtype
 
-from fusedformer.kernels.language import tl
 from fusedformer.kernels.offline.arithmetic import BFLOAT16_NAN, RepairedBuilder
+from fusedformer.kernels.runtime.language import tl
 
 _SEVERAL = 0xFFFF
 

@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.activation import bias_relu_dropout
+from fusedformer.kernels.activation.bias_relu import bias_relu_dropout
+from fusedformer.kernels.activation.gated import swiglu
 from fusedformer.kernels.loss.api import linear_cross_entropy, linear_smoothed_kl
 from fusedformer.kernels.norm.api import add_norm, layer_norm, rms_norm
 from fusedformer.kernels.rope.api import rope_qk
-from fusedformer.kernels.swiglu import swiglu
 
 _TOKENS = 8192
 _BF16, _FP16, _FP32 = torch.bfloat16, torch.float16, torch.float32

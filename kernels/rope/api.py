@@ -2,18 +2,18 @@
 
 from torch import Tensor
 
-from fusedformer.kernels.arguments import (
+from fusedformer.kernels.reference import rope as reference
+from fusedformer.kernels.rope.autograd import rope_op, rope_qk_op
+from fusedformer.kernels.rope.kernel import MAX_HEAD_DIM
+from fusedformer.kernels.rope.tables import check_tables
+from fusedformer.kernels.runtime.arguments import (
     check_device,
     check_floating,
     check_indices,
     check_supported,
     is_readable,
 )
-from fusedformer.kernels.backend import uses_kernels
-from fusedformer.kernels.reference import rope as reference
-from fusedformer.kernels.rope.autograd import rope_op, rope_qk_op
-from fusedformer.kernels.rope.kernel import MAX_HEAD_DIM
-from fusedformer.kernels.rope.tables import check_tables
+from fusedformer.kernels.runtime.backend import uses_kernels
 
 
 def rope(

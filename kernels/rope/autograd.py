@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.op import differentiable, naive_gradients
 from fusedformer.kernels.reference import rope as reference
 from fusedformer.kernels.rope.kernel import rotate_all
 from fusedformer.kernels.rope.tables import RopeTables
+from fusedformer.kernels.runtime.op import differentiable, naive_gradients
 
 
 def _rope(

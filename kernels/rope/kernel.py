@@ -6,9 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.backend import architecture
-from fusedformer.kernels.language import tl, triton
-from fusedformer.kernels.launch import ceil_div, launch, power_of_two
+from fusedformer.kernels.common.rowwise import RowShape, row_tunable
+from fusedformer.kernels.common.strided import Strided, address, strided
 from fusedformer.kernels.rope.rotation import (
     Angles,
     describe_angles,
@@ -17,8 +16,9 @@ from fusedformer.kernels.rope.rotation import (
     rotate_tile,
 )
 from fusedformer.kernels.rope.tables import RopeTables
-from fusedformer.kernels.rowwise import RowShape, row_tunable
-from fusedformer.kernels.strided import Strided, address, strided
+from fusedformer.kernels.runtime.backend import architecture
+from fusedformer.kernels.runtime.language import tl, triton
+from fusedformer.kernels.runtime.launch import ceil_div, launch, power_of_two
 from fusedformer.kernels.tiles import Tiles
 
 MAX_HEAD_DIM = 8192

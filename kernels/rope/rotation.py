@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from fusedformer.kernels.language import tl, triton
+from fusedformer.kernels.common.rowwise import fixed_stride
 from fusedformer.kernels.rope.tables import RopeTables
-from fusedformer.kernels.rowwise import fixed_stride
+from fusedformer.kernels.runtime.language import tl, triton
 
 
 class Angles(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.arguments import check_device, check_floating
+from fusedformer.kernels.runtime.arguments import check_device, check_floating
 
 
 class RopeTables(NamedTuple):

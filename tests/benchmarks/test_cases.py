@@ -13,9 +13,9 @@ from fusedformer.benchmarks.cases.suite import FAMILIES
 from fusedformer.benchmarks.cases.training import task_for
 from fusedformer.benchmarks.measure import Job, Trial
 from fusedformer.benchmarks.peers.attention import Setting, naive
-from fusedformer.kernels.launch import record_launches
 from fusedformer.kernels.offline.compiler import dry_run
 from fusedformer.kernels.rope.tables import tables_at
+from fusedformer.kernels.runtime.launch import record_launches
 
 CPU = torch.device("cpu")
 

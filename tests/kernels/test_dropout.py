@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from fusedformer.kernels.dropout import draw_keys, dropout_factors
+from fusedformer.kernels.common.dropout import draw_keys, dropout_factors
 
 SIZE = 2048
 

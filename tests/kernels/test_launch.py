@@ -8,8 +8,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 import fusedformer as ff
-from fusedformer.kernels import launch
 from fusedformer.kernels.offline import interpreter
+from fusedformer.kernels.runtime import launch
 
 
 class RecordingDriver:

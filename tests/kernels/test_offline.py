@@ -5,11 +5,11 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from fusedformer.kernels.language import tl, triton
-from fusedformer.kernels.launch import Launch, launch
 from fusedformer.kernels.offline.compiler import compile_for
 from fusedformer.kernels.offline.interpreter import checked
 from fusedformer.kernels.offline.memory import KernelCheckError
+from fusedformer.kernels.runtime.language import tl, triton
+from fusedformer.kernels.runtime.launch import Launch, launch
 from tests.compiled_ir import run_compiled_ir
 
 CPU = torch.device("cpu")

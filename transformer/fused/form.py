@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fusedformer.kernels.backend import uses_kernels, warn_fallback
-from fusedformer.kernels.fallback import obstacle
+from fusedformer.kernels.runtime.backend import uses_kernels, warn_fallback
+from fusedformer.kernels.runtime.fallback import obstacle
 from fusedformer.transformer.modules.projection import has_hooks
 
 Settings = tuple[tuple[str, Hashable], ...]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fusedformer.kernels.activation import bias_relu_dropout
+from fusedformer.kernels.activation.bias_relu import bias_relu_dropout
 from fusedformer.transformer.modules.projection import is_plain_linear, project, project_joined
 from fusedformer.transformer.modules.split import split_evenly
 

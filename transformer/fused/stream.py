@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fusedformer.kernels.backend import autocast_dtype
 from fusedformer.kernels.norm.api import add_norm, layer_norm
+from fusedformer.kernels.runtime.backend import autocast_dtype
 from fusedformer.transformer.models.encoder_decoder import LayerNorm
 from fusedformer.transformer.modules.projection import has_hooks
 from fusedformer.transformer.swap.norm import NormCall, fusable_norm

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.kernels.attention.api import attention, varlen_attention
-from fusedformer.kernels.backend import uses_kernels, warn_fallback
-from fusedformer.kernels.fallback import kernels_serve
+from fusedformer.kernels.runtime.backend import uses_kernels, warn_fallback
+from fusedformer.kernels.runtime.fallback import kernels_serve
 from fusedformer.transformer.modules.nested import is_packed, lengths_of, nest, tokens_of
 from fusedformer.transformer.modules.rotary import RotaryEmbedding
 from fusedformer.transformer.modules.split import split_evenly

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedformer.kernels.arguments import check_floating, check_indices
 from fusedformer.kernels.rope.api import rope_qk
 from fusedformer.kernels.rope.tables import RopeTables, tables_at
+from fusedformer.kernels.runtime.arguments import check_floating, check_indices
 
 _SHORTEST_TABLE = 256
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.backend import uses_kernels
+from fusedformer.kernels.runtime.backend import uses_kernels
 
 
 def split_evenly(x: Tensor, parts: int) -> tuple[Tensor, ...]:

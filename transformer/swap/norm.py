@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusedformer.kernels.backend import DTYPES, autocast_dtype, uses_kernels, warn_fallback
-from fusedformer.kernels.fallback import kernels_serve
 from fusedformer.kernels.norm.api import layer_norm, rms_norm
+from fusedformer.kernels.runtime.backend import DTYPES, autocast_dtype, uses_kernels, warn_fallback
+from fusedformer.kernels.runtime.fallback import kernels_serve
 from fusedformer.transformer.modules.nested import is_packed, nest, tokens_of
 from fusedformer.transformer.modules.norm import LayerNorm, RMSNorm
 from fusedformer.transformer.modules.projection import has_hooks, is_plain_tensor

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fusedformer.kernels.backend import interpret
+from fusedformer.kernels.runtime.backend import interpret
 from fusedformer.transformer.swap.mechanism import Part, original_class
 from fusedformer.transformer.swap.plan import Change, LeftAlone, Plan
 

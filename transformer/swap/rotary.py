@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusedformer.kernels.backend import autocast_dtype, warn_fallback
-from fusedformer.kernels.fallback import kernels_serve
 from fusedformer.kernels.rope.api import rope, rope_qk
+from fusedformer.kernels.runtime.backend import autocast_dtype, warn_fallback
+from fusedformer.kernels.runtime.fallback import kernels_serve
 from fusedformer.transformer.swap.mechanism import original_class
 from fusedformer.transformer.swap.plan import Change, LeftAlone, Plan
 from fusedformer.transformer.swap.probe import compare, fingerprint, probe_copy, randn

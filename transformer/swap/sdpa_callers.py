@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.kernels.attention.sdpa import scaled_dot_product_attention
-from fusedformer.kernels.backend import uses_kernels
-from fusedformer.kernels.fallback import kernels_serve
+from fusedformer.kernels.runtime.backend import uses_kernels
+from fusedformer.kernels.runtime.fallback import kernels_serve
 from fusedformer.transformer.modules.sharded import on_shards, splits_heads
 from fusedformer.transformer.swap.code import instructions_of, methods_of, names_in, undecorated
 from fusedformer.transformer.swap.mechanism import original_class

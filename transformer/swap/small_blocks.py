@@ -12,8 +12,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer.kernels.backend import autocast_dtype, uses_kernels
-from fusedformer.kernels.swiglu import swiglu
+from fusedformer.kernels.activation.gated import swiglu
+from fusedformer.kernels.runtime.backend import autocast_dtype, uses_kernels
 from fusedformer.transformer.modules.projection import has_hooks
 from fusedformer.transformer.swap.code import methods_of, names_in
 from fusedformer.transformer.swap.mechanism import original_class

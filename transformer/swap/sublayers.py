@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer.kernels.activation import bias_relu_dropout
-from fusedformer.kernels.backend import uses_kernels
-from fusedformer.kernels.fallback import obstacle
+from fusedformer.kernels.activation.bias_relu import bias_relu_dropout
 from fusedformer.kernels.norm.api import add_norm
+from fusedformer.kernels.runtime.backend import uses_kernels
+from fusedformer.kernels.runtime.fallback import obstacle
 from fusedformer.transformer.fused.form import plain_dropout
 from fusedformer.transformer.fused.linears import Linears
 from fusedformer.transformer.fused.stream import dropout_rate

@@ -9,7 +9,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer.kernels.backend import uses_kernels
+from fusedformer.kernels.runtime.backend import uses_kernels
 from fusedformer.transformer.modules.multihead import MultiheadAttention
 from fusedformer.transformer.modules.nested import is_packed, nest, tokens_of
 from fusedformer.transformer.modules.projection import has_hooks

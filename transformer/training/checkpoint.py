@@ -17,7 +17,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.files import write_atomically
+from fusedformer.kernels.runtime.files import write_atomically
 from fusedformer.transformer.models.encoder_decoder import EncoderDecoder
 from fusedformer.transformer.models.gpt import GPT
 from fusedformer.transformer.training.recipe import Recipe

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fusedformer.kernels.backend import autocast_dtype
 from fusedformer.kernels.loss.api import linear_cross_entropy, linear_smoothed_kl
+from fusedformer.kernels.runtime.backend import autocast_dtype
 from fusedformer.transformer.fused import encoder_decoder, gpt
 from fusedformer.transformer.fused.encoder_decoder import Layout, Packed, Padded
 from fusedformer.transformer.fused.linears import PreparedLinears

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fusedformer.kernels.launch import power_of_two
+from fusedformer.kernels.runtime.launch import power_of_two
 from fusedformer.transformer.graphs import bucket
 
 _SHORTEST = 16

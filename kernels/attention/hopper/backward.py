@@ -5,9 +5,50 @@ consumers exchange their score gradients through shared memory, so that each can
 block of dQ over all 128 keys. TMA adds those blocks into an fp32 buffer, in no fixed order.
 """
 
-from fusedformer.kernels.attention.gradients import Recomputed, scores_gradient, through_dropout
+from fusedformer.kernels.attention.device.gradients import (
+    Recomputed,
+    scores_gradient,
+    through_dropout,
+)
+from fusedformer.kernels.attention.device.scores import Rules
+from fusedformer.kernels.attention.device.seqlen import Batch
+from fusedformer.kernels.attention.device.softmax import folded_probabilities
 from fusedformer.kernels.attention.hopper.backward_loads import Shared, produce
-from fusedformer.kernels.attention.hopper.buffers import (
+from fusedformer.kernels.attention.hopper.language import (
+    fence,
+    gl,
+    jit,
+    mbarrier,
+    sync_threads,
+    tma_add,
+    tma_wait,
+    wgmma,
+    wgmma_wait,
+)
+from fusedformer.kernels.attention.hopper.mask import hide, load_bits
+from fusedformer.kernels.attention.hopper.pipeline import (
+    new_barriers,
+    new_ring,
+    read_note,
+    release,
+    slot_of,
+)
+from fusedformer.kernels.attention.hopper.queries import (
+    ADDEND,
+    DELTA,
+    MULTIPLIER,
+    SHIFT,
+    in_thread_order,
+)
+from fusedformer.kernels.attention.hopper.scheduler import (
+    END,
+    FLAG_BITS,
+    MASKED,
+    Sizes,
+    read_job,
+    receive_ticket,
+)
+from fusedformer.kernels.attention.hopper.smem import (
     PART,
     columns_layout,
     matrix,
@@ -20,45 +61,8 @@ from fusedformer.kernels.attention.hopper.buffers import (
     start_product,
     zeros,
 )
-from fusedformer.kernels.attention.hopper.hiding import hide, load_bits
-from fusedformer.kernels.attention.hopper.language import (
-    fence,
-    gl,
-    jit,
-    mbarrier,
-    sync_threads,
-    tma_add,
-    tma_wait,
-    wgmma,
-    wgmma_wait,
-)
-from fusedformer.kernels.attention.hopper.queries import (
-    ADDEND,
-    DELTA,
-    MULTIPLIER,
-    SHIFT,
-    in_thread_order,
-)
-from fusedformer.kernels.attention.hopper.rings import (
-    new_barriers,
-    new_ring,
-    read_note,
-    release,
-    slot_of,
-)
-from fusedformer.kernels.attention.hopper.tickets import (
-    END,
-    FLAG_BITS,
-    MASKED,
-    Sizes,
-    read_job,
-    receive_ticket,
-)
-from fusedformer.kernels.attention.scores import Rules
-from fusedformer.kernels.attention.sequences import Batch
-from fusedformer.kernels.attention.softmax import folded_probabilities
-from fusedformer.kernels.dropout import RowKeys, column_keys, kept
-from fusedformer.kernels.strided import Strided
+from fusedformer.kernels.common.dropout import RowKeys, column_keys, kept
+from fusedformer.kernels.common.strided import Strided
 
 
 @jit

@@ -2,25 +2,25 @@
 
 from typing import NamedTuple
 
-from fusedformer.kernels.attention.hopper.buffers import (
-    PART,
-)
+from fusedformer.kernels.attention.device.block_ranges import Span, Walk, query_span
+from fusedformer.kernels.attention.device.scores import Rules
+from fusedformer.kernels.attention.device.seqlen import Batch, locate
 from fusedformer.kernels.attention.hopper.language import (
     gl,
     jit,
     tma_load,
 )
-from fusedformer.kernels.attention.hopper.queries import (
-    tile_number,
-)
-from fusedformer.kernels.attention.hopper.rings import (
+from fusedformer.kernels.attention.hopper.pipeline import (
     Ring,
     publish,
     reserve,
     slot_of,
     write_note,
 )
-from fusedformer.kernels.attention.hopper.tickets import (
+from fusedformer.kernels.attention.hopper.queries import (
+    tile_number,
+)
+from fusedformer.kernels.attention.hopper.scheduler import (
     END,
     FLAG_BITS,
     Job,
@@ -31,9 +31,9 @@ from fusedformer.kernels.attention.hopper.tickets import (
     publish_end,
     write_job,
 )
-from fusedformer.kernels.attention.ranges import Span, Walk, query_span
-from fusedformer.kernels.attention.scores import Rules
-from fusedformer.kernels.attention.sequences import Batch, locate
+from fusedformer.kernels.attention.hopper.smem import (
+    PART,
+)
 
 _KEYS = gl.constexpr(128)
 

@@ -5,7 +5,44 @@ have the tensor cores while it computes `weights[j]`. The stream of tiles runs o
 the next, so the tensor cores are also busy while a job's output is written.
 """
 
-from fusedformer.kernels.attention.hopper.buffers import (
+from fusedformer.kernels.attention.device.scores import Rules
+from fusedformer.kernels.attention.device.seqlen import Batch, locate, row_index
+from fusedformer.kernels.attention.device.softmax import (
+    Softmax,
+    Statistics,
+    finish_softmax,
+    softmax_step,
+)
+from fusedformer.kernels.attention.hopper.forward_loads import Shared, produce
+from fusedformer.kernels.attention.hopper.language import (
+    fence,
+    gl,
+    jit,
+    mbarrier,
+    sync_threads,
+    tma_wait,
+    wgmma,
+    wgmma_wait,
+)
+from fusedformer.kernels.attention.hopper.mask import hide, load_bits
+from fusedformer.kernels.attention.hopper.pipeline import (
+    new_barriers,
+    new_ring,
+    receive,
+    release,
+    slot_of,
+)
+from fusedformer.kernels.attention.hopper.scheduler import (
+    END,
+    FLAG_BITS,
+    MASKED,
+    OPENS,
+    Job,
+    Sizes,
+    read_job,
+    receive_ticket,
+)
+from fusedformer.kernels.attention.hopper.smem import (
     PART,
     columns_layout,
     matrix,
@@ -19,40 +56,8 @@ from fusedformer.kernels.attention.hopper.buffers import (
     unpacked,
     zeros,
 )
-from fusedformer.kernels.attention.hopper.forward_loads import Shared, produce
-from fusedformer.kernels.attention.hopper.hiding import hide, load_bits
-from fusedformer.kernels.attention.hopper.language import (
-    fence,
-    gl,
-    jit,
-    mbarrier,
-    sync_threads,
-    tma_wait,
-    wgmma,
-    wgmma_wait,
-)
-from fusedformer.kernels.attention.hopper.rings import (
-    new_barriers,
-    new_ring,
-    receive,
-    release,
-    slot_of,
-)
-from fusedformer.kernels.attention.hopper.tickets import (
-    END,
-    FLAG_BITS,
-    MASKED,
-    OPENS,
-    Job,
-    Sizes,
-    read_job,
-    receive_ticket,
-)
-from fusedformer.kernels.attention.scores import Rules
-from fusedformer.kernels.attention.sequences import Batch, locate, row_index
-from fusedformer.kernels.attention.softmax import Softmax, Statistics, finish_softmax, softmax_step
-from fusedformer.kernels.dropout import Dropout, RowKeys, drop, kept, row_keys
-from fusedformer.kernels.strided import Strided
+from fusedformer.kernels.common.dropout import Dropout, RowKeys, drop, kept, row_keys
+from fusedformer.kernels.common.strided import Strided
 
 
 @jit

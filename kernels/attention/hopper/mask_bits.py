@@ -4,11 +4,11 @@ A cell of 64 by 64 scores is 32 for each thread of a warpgroup, and so one word 
 mask itself would take each thread 16 or 32 loads, and the registers for their addresses.
 """
 
-from fusedformer.kernels.attention.scores import Rules, scores_of
-from fusedformer.kernels.attention.sequences import Batch, locate
-from fusedformer.kernels.attention.summary import ALTERED, CELL, VISIBLE
-from fusedformer.kernels.language import tl, triton
-from fusedformer.kernels.strided import Strided, address
+from fusedformer.kernels.attention.device.block_mask import ALTERED, CELL, VISIBLE
+from fusedformer.kernels.attention.device.scores import Rules, scores_of
+from fusedformer.kernels.attention.device.seqlen import Batch, locate
+from fusedformer.kernels.common.strided import Strided, address
+from fusedformer.kernels.runtime.language import tl, triton
 
 THREADS = tl.constexpr(128)
 

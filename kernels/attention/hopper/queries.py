@@ -6,12 +6,12 @@ Both buffers hold whole tiles of queries, so that TMA moves them in fixed blocks
 - `sums`, fp32 `[tile, 2, 128, 32]`: dQ, as two blocks of 64 by 64 in thread order.
 """
 
-from fusedformer.kernels.attention.gradients import RowBuffers, complete_delta
-from fusedformer.kernels.attention.operands import Source, load_queries, store_queries
-from fusedformer.kernels.attention.scores import Rules
-from fusedformer.kernels.attention.sequences import Batch, Sequence, locate, row_index
-from fusedformer.kernels.dropout import row_keys
-from fusedformer.kernels.language import tl, triton
+from fusedformer.kernels.attention.device.gradients import RowBuffers, complete_delta
+from fusedformer.kernels.attention.device.loads import Source, load_queries, store_queries
+from fusedformer.kernels.attention.device.scores import Rules
+from fusedformer.kernels.attention.device.seqlen import Batch, Sequence, locate, row_index
+from fusedformer.kernels.common.dropout import row_keys
+from fusedformer.kernels.runtime.language import tl, triton
 
 SHIFT, DELTA, MULTIPLIER, ADDEND = map(tl.constexpr, range(4))
 BLOCK_SHAPE = (128, 32)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attention.gradients import RowBuffers
+from fusedformer.kernels.attention.device.gradients import RowBuffers
+from fusedformer.kernels.attention.device.softmax import Statistics
+from fusedformer.kernels.attention.heuristics import SHORT
 from fusedformer.kernels.attention.plan import Plan
-from fusedformer.kernels.attention.softmax import Statistics
-from fusedformer.kernels.attention.tile_table import SHORT
 from fusedformer.kernels.tiles import Tiles, Tunable
 
 ARCHITECTURE = 90
@@ -107,7 +107,7 @@ def _choose(tunable: Tunable[Variant], plan: Plan) -> Tiles | None:
 def try_forward(plan: Plan, out: Tensor, statistics: Statistics) -> bool:
     """Run the Hopper forward pass if it is the choice for `plan`, and say whether it was."""
     if tiles := _choose(FORWARD, plan):
-        from fusedformer.kernels.attention.hopper import passes
+        from fusedformer.kernels.attention.hopper import launch as passes
 
         passes.forward(plan, tiles, out, statistics)
     return tiles is not None
@@ -120,7 +120,7 @@ def try_backward(
     if torch.are_deterministic_algorithms_enabled():
         return False
     if tiles := _choose(BACKWARD, plan):
-        from fusedformer.kernels.attention.hopper import passes
+        from fusedformer.kernels.attention.hopper import launch as passes
 
         passes.backward(plan, tiles, out, d_out, buffers, gradients)
     return tiles is not None

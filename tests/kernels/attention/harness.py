@@ -8,11 +8,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusedformer as ff
 from fusedformer.kernels import accuracy, tiles
-from fusedformer.kernels.attention.terms import attention_terms
-from fusedformer.kernels.dropout import draw_keys, dropout_factors
-from fusedformer.kernels.launch import record_launches
+from fusedformer.kernels.accuracy.attention_terms import attention_terms
+from fusedformer.kernels.common.dropout import draw_keys, dropout_factors
 from fusedformer.kernels.reference import attention as reference
 from fusedformer.kernels.rope.tables import tables_at
+from fusedformer.kernels.runtime.launch import record_launches
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 DIFFERENTIABLE = ("bias", "sinks")

@@ -8,9 +8,9 @@ import triton
 
 import fusedformer as ff
 from fusedformer.kernels.attention import plan
-from fusedformer.kernels.backend import SHARED_MEMORY
 from fusedformer.kernels.offline.compiler import compile_for, compile_launch, dry_run
 from fusedformer.kernels.offline.configurations import ATTENTION
+from fusedformer.kernels.runtime.backend import SHARED_MEMORY
 from tests.kernels.attention.combinations import random_call
 from tests.kernels.attention.harness import check, qkv
 

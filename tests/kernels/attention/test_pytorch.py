@@ -7,9 +7,9 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import fusedformer as ff
+from fusedformer.kernels.attention.device.block_mask import summarise
 from fusedformer.kernels.attention.problem import Problem
-from fusedformer.kernels.attention.summary import summarise
-from fusedformer.kernels.dropout import draw_keys
+from fusedformer.kernels.common.dropout import draw_keys
 from fusedformer.kernels.offline.compiler import dry_run
 from fusedformer.kernels.reference import attention as reference
 from tests.kernels.attention.harness import (

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusedformer as ff
-from fusedformer.kernels.backend import FallbackWarning
+from fusedformer.kernels.runtime.backend import FallbackWarning
 
 CASES = {
     "rank 2": ([(5, 8), (7, 8), (7, 4)], {}),

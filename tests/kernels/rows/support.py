@@ -6,11 +6,11 @@ import torch
 from hypothesis import strategies as st
 
 import fusedformer as ff
-from fusedformer.kernels.accuracy import compare, require
-from fusedformer.kernels.activation import bias_relu_dropout
-from fusedformer.kernels.dropout import draw_keys, dropout_factors
-from fusedformer.kernels.launch import record_launches
-from fusedformer.kernels.reference import activation, loss, norm, rope, row_terms
+from fusedformer.kernels.accuracy import compare, require, row_terms
+from fusedformer.kernels.activation.bias_relu import bias_relu_dropout
+from fusedformer.kernels.common.dropout import draw_keys, dropout_factors
+from fusedformer.kernels.reference import activation, loss, norm, rope
+from fusedformer.kernels.runtime.launch import record_launches
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 KINDS = ["layer", "unbiased_std", "rms"]

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fusedformer.kernels.activation import bias_relu_dropout
+from fusedformer.kernels.activation.bias_relu import bias_relu_dropout
 from fusedformer.kernels.tiles import Tiles, forced
 from tests.kernels.rows.support import DTYPES, check_activation, dtypes, layouts, leaf
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import fusedformer as ff
-from fusedformer.kernels.activation import bias_relu_dropout
-from fusedformer.kernels.backend import SHARED_MEMORY
+from fusedformer.kernels.activation.bias_relu import bias_relu_dropout
 from fusedformer.kernels.offline.compiler import compile_for, dry_run
 from fusedformer.kernels.offline.row_configurations import CONFIGURATIONS
+from fusedformer.kernels.runtime.backend import SHARED_MEMORY
 from fusedformer.kernels.tiles import forced, watch_lookups
 from tests.kernels.rows.support import lay_out
 

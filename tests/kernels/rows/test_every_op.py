@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fusedformer as ff
-from fusedformer.kernels.activation import bias_relu_dropout
-from fusedformer.kernels.backend import interpret
+from fusedformer.kernels.activation.bias_relu import bias_relu_dropout
 from fusedformer.kernels.offline.compiler import dry_run
+from fusedformer.kernels.runtime.backend import interpret
 from tests.kernels.rows.support import LAYOUTS, lay_out, leaf
 
 WIDTH = 8
@@ -275,7 +275,7 @@ class Calls(TorchDispatchMode):
 def test_opcheck(device, monkeypatch, op):
     x, *parameters = op.operands(device)
     with monkeypatch.context() as patch, Calls() as calls:
-        patch.setattr("fusedformer.kernels.op.is_traced", lambda *_: True)
+        patch.setattr("fusedformer.kernels.runtime.op.is_traced", lambda *_: True)
         results(op.call, [lay_out(x.detach(), "packed").requires_grad_(), *parameters])
     assert calls.seen
     for function, args in calls.seen.items():

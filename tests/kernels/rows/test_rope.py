@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 import fusedformer as ff
 from fusedformer.kernels.accuracy import judge, require
-from fusedformer.kernels.backend import interpret
-from fusedformer.kernels.language import tl, triton
-from fusedformer.kernels.launch import launch
 from fusedformer.kernels.reference import rope as reference
 from fusedformer.kernels.rope.kernel import MAX_HEAD_DIM, rotate
 from fusedformer.kernels.rope.rotation import describe_angles, rotate_tile, rotates_in_tile
+from fusedformer.kernels.runtime.backend import interpret
+from fusedformer.kernels.runtime.language import tl, triton
+from fusedformer.kernels.runtime.launch import launch
 from fusedformer.kernels.tiles import Tiles, forced
 from tests.kernels.rows.support import (
     DTYPES,

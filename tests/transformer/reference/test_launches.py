@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusedformer.kernels.launch import observe_launches
 from fusedformer.kernels.offline.compiler import compile_for, dry_run
+from fusedformer.kernels.runtime.launch import observe_launches
 from fusedformer.transformer import GPT, GPTConfig, Sampling, TextGenerator, Translator, make_model
 from fusedformer.transformer.swap.api import swap
 from fusedformer.transformer.training import losses

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fusedformer.kernels.backend import FallbackWarning
+from fusedformer.kernels.runtime.backend import FallbackWarning
 from fusedformer.transformer import FusedMultiHeadedAttention, MultiHeadedAttention
 from fusedformer.transformer.swap.api import swap, unswap
 from tests.transformer.reference import pasted, tiny

@@ -201,7 +201,7 @@ LOADER = """
 import sys, torch
 model, inputs, expected = torch.load(sys.argv[1], weights_only=False)
 import fusedformer as ff
-from fusedformer.kernels.launch import record_launches
+from fusedformer.kernels.runtime.launch import record_launches
 with ff.interpret(), record_launches() as launches:
     torch.testing.assert_close(model(inputs)[0], expected)
 print(*{launch.name for launch in launches})

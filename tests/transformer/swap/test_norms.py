@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusedformer as ff
-from fusedformer.kernels.backend import FallbackWarning
+from fusedformer.kernels.runtime.backend import FallbackWarning
 from tests.transformer.swap.helpers import assert_same, assert_same_step, ran, randomise, twins
 from tests.transformer.swap.user_models import OptionalBiasNorm
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fusedformer as ff
-from fusedformer.kernels.backend import FallbackWarning
+from fusedformer.kernels.runtime.backend import FallbackWarning
 from tests.transformer.swap.helpers import assert_same, ran, twins
 
 

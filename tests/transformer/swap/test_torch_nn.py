@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusedformer as ff
-from fusedformer.kernels.backend import FallbackWarning
 from fusedformer.kernels.offline.compiler import dry_run
+from fusedformer.kernels.runtime.backend import FallbackWarning
 from tests.transformer.swap.helpers import assert_same, assert_same_step, ran, randomise, twins
 
 pytestmark = pytest.mark.filterwarnings(
@@ -85,7 +85,7 @@ def test_asking_for_weights_gives_them_and_warns(device):
         assert_same(swapped(x, x, x), original(x, x, x))
 
 
-@pytest.mark.filterwarnings("ignore::fusedformer.kernels.backend.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::fusedformer.FallbackWarning")
 @pytest.mark.parametrize("need_weights", [False, True])
 def test_rope_rotates_queries_and_keys(need_weights, device, launches):
     rotary = ff.RotaryEmbedding(4, interleaved=True)

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import fusedformer as ff
-from fusedformer.kernels.backend import FallbackWarning
+from fusedformer.kernels.runtime.backend import FallbackWarning
 from tests.transformer.swap.families import COMMON, FAMILIES, WITH_ROPE, batch, build, transformers
 from tests.transformer.swap.helpers import assert_same, assert_same_step, ran, snapshot, twins
 
-pytestmark = pytest.mark.filterwarnings("error::fusedformer.kernels.backend.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("error::fusedformer.FallbackWarning")
 GENERATORS = [family for family in FAMILIES if family not in ("bert", "vit")]
 
 

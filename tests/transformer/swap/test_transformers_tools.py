@@ -10,7 +10,7 @@ from tests.transformer.swap.families import batch, build, transformers
 from tests.transformer.swap.helpers import assert_same, assert_same_step, ran, twins
 from tests.transformer.swap.test_api import kernels_run_in_a_new_process
 
-pytestmark = pytest.mark.filterwarnings("error::fusedformer.kernels.backend.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("error::fusedformer.FallbackWarning")
 ALL = {"attention", "norm", "rope"}
 
 

@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 import fusedformer as ff
-from fusedformer.kernels.launch import record_launches
+from fusedformer.kernels.runtime.launch import record_launches
 from tests.transformer.swap.helpers import assert_same, ran, randomise, step
 from tests.transformer.swap.user_models import Block, Mixed
 

@@ -10,8 +10,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils import output_capturing
 
 from fusedformer.kernels.attention.api import attention, varlen_attention
-from fusedformer.kernels.backend import autocast_dtype, uses_kernels, warn_fallback
-from fusedformer.kernels.fallback import kernels_serve
+from fusedformer.kernels.runtime.backend import autocast_dtype, uses_kernels, warn_fallback
+from fusedformer.kernels.runtime.fallback import kernels_serve
 from fusedformer.transformer.modules.sharded import on_shards, splits_heads
 from fusedformer.transformer.swap.code import globals_read, methods_of, undecorated
 

@@ -10,10 +10,10 @@ import torch
 
 import fusedformer as ff
 from fusedformer.kernels import accuracy, tiles
+from fusedformer.kernels.accuracy.attention_terms import attention_terms
 from fusedformer.kernels.attention.hopper import selection
-from fusedformer.kernels.attention.terms import attention_terms
-from fusedformer.kernels.launch import record_launches
 from fusedformer.kernels.reference import attention as reference
+from fusedformer.kernels.runtime.launch import record_launches
 from tests.kernels.attention.harness import next_dropout_factors, qkv
 
 BF16, FP16 = torch.bfloat16, torch.float16

@@ -15,7 +15,6 @@ import pytest
 import torch
 from triton.runtime.interpreter import TensorHandle, _get_np_dtype
 
-from fusedformer.kernels import backend
 from fusedformer.kernels.attention.hopper import (
     backward,
     backward_loads,
@@ -28,9 +27,10 @@ from fusedformer.kernels.attention.hopper import (
     selection,
     tickets,
 )
-from fusedformer.kernels.language import tl
 from fusedformer.kernels.offline import interpreter
 from fusedformer.kernels.offline.memory import CheckedBuilder
+from fusedformer.kernels.runtime import backend
+from fusedformer.kernels.runtime.language import tl
 from tests.kernels.attention.hopper.machine import Barrier, Block, Machine, Product, ProtocolError
 
 MODULES = (rings, buffers, tickets, hiding, forward_loads, forward, backward_loads, backward)

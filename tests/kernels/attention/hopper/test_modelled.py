@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import fusedformer as ff
 from fusedformer.kernels import tiles
-from fusedformer.kernels.attention.hopper import passes, selection
+from fusedformer.kernels.attention.hopper import launch as passes
+from fusedformer.kernels.attention.hopper import selection
 from fusedformer.kernels.offline.interpreter import count_multiplies
 from tests.kernels.attention.harness import qkv
 from tests.kernels.attention.hopper import cases

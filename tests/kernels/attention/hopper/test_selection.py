@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import fusedformer as ff
-from fusedformer.kernels import backend, tiles
+from fusedformer.kernels import tiles
 from fusedformer.kernels.attention.hopper import selection
 from fusedformer.kernels.offline.compiler import dry_run
+from fusedformer.kernels.runtime import backend
 from tests.kernels.attention.harness import qkv, tables
 from tests.kernels.attention.hopper.cases import BF16, HOPPER, check
 

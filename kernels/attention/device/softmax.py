@@ -7,9 +7,9 @@ the peak and the sum are saved apart: a bias of `finfo.min` would swallow the su
 
 from typing import NamedTuple
 
-from fusedformer.kernels.attention.scores import LOG2E, Rules
-from fusedformer.kernels.attention.vectors import spread
-from fusedformer.kernels.language import tl, triton
+from fusedformer.kernels.attention.device.scores import LOG2E, Rules
+from fusedformer.kernels.attention.device.vectors import spread
+from fusedformer.kernels.runtime.language import tl, triton
 
 
 class Softmax(NamedTuple):

@@ -1,18 +1,18 @@
 """The gradient of a broadcast bias, summed in registers: no atomics, nothing of the full size."""
 
-from fusedformer.kernels.attention.gradients import (
+from fusedformer.kernels.attention.device.gradients import (
     RowBuffers,
     load_delta,
     recompute,
     scores_gradient,
     store_bias_gradient,
 )
-from fusedformer.kernels.attention.operands import Source, load_keys, load_queries
-from fusedformer.kernels.attention.products import pair_products
-from fusedformer.kernels.attention.scores import Rules
-from fusedformer.kernels.attention.sequences import Batch, locate
-from fusedformer.kernels.language import tl, triton
-from fusedformer.kernels.strided import Strided
+from fusedformer.kernels.attention.device.loads import Source, load_keys, load_queries
+from fusedformer.kernels.attention.device.matmul import pair_products
+from fusedformer.kernels.attention.device.scores import Rules
+from fusedformer.kernels.attention.device.seqlen import Batch, locate
+from fusedformer.kernels.common.strided import Strided
+from fusedformer.kernels.runtime.language import tl, triton
 
 
 @triton.jit

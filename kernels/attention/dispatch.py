@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.attention.autograd import attention_op, naive
-from fusedformer.kernels.attention.operands import padded_width
+from fusedformer.kernels.attention.device.block_mask import summarise
+from fusedformer.kernels.attention.device.loads import padded_width
+from fusedformer.kernels.attention.heuristics import SHORT
 from fusedformer.kernels.attention.plan import heads_inside_rows
 from fusedformer.kernels.attention.problem import Problem
-from fusedformer.kernels.attention.summary import summarise
-from fusedformer.kernels.attention.tile_table import SHORT
-from fusedformer.kernels.backend import uses_kernels
-from fusedformer.kernels.dropout import draw_keys
+from fusedformer.kernels.common.dropout import draw_keys
 from fusedformer.kernels.reference.attention import token_places
 from fusedformer.kernels.rope.api import rope
 from fusedformer.kernels.rope.rotation import rotates_in_tile
+from fusedformer.kernels.runtime.backend import uses_kernels
 
 
 def solve(p: Problem, with_lse: bool = False) -> tuple[Tensor, Tensor | None]:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fusedformer.kernels.language import tl, triton
+from fusedformer.kernels.runtime.language import tl, triton
 
 # Lengths, offsets and windows stay near this, so that their sums fit in 32 bits.
 POSITION_LIMIT = 2**28

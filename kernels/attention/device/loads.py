@@ -4,9 +4,9 @@ from typing import NamedTuple, cast
 
 import torch
 
-from fusedformer.kernels.attention.sequences import Sequence
-from fusedformer.kernels.language import tl, triton
+from fusedformer.kernels.attention.device.seqlen import Sequence
 from fusedformer.kernels.rope.rotation import Angles, rotate_tile
+from fusedformer.kernels.runtime.language import tl, triton
 
 _EIGHT = tl.constexpr(8)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.backend import unsupported
+from fusedformer.kernels.runtime.backend import unsupported
 
 
 def check_floating(name: str, value: object) -> None:

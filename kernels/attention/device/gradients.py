@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from fusedformer.kernels.attention.scores import Rules, scores_of, survivors, tile_rows
-from fusedformer.kernels.attention.sequences import Sequence, row_index
-from fusedformer.kernels.attention.softmax import probabilities_of
-from fusedformer.kernels.attention.vectors import spread
-from fusedformer.kernels.language import tl, triton
-from fusedformer.kernels.strided import Strided, address
+from fusedformer.kernels.attention.device.scores import Rules, scores_of, survivors, tile_rows
+from fusedformer.kernels.attention.device.seqlen import Sequence, row_index
+from fusedformer.kernels.attention.device.softmax import probabilities_of
+from fusedformer.kernels.attention.device.vectors import spread
+from fusedformer.kernels.common.strided import Strided, address
+from fusedformer.kernels.runtime.language import tl, triton
 
 
 class RowBuffers(NamedTuple):

@@ -2,18 +2,18 @@
 
 from typing import NamedTuple
 
-from fusedformer.kernels.attention.operands import (
+from fusedformer.kernels.attention.device.block_ranges import Walk, key_span, next_run, share_of
+from fusedformer.kernels.attention.device.loads import (
     Source,
     load_keys,
     load_queries,
     padded,
     store_queries,
 )
-from fusedformer.kernels.attention.products import pair_products, weighted_sums
-from fusedformer.kernels.attention.ranges import Walk, key_span, next_run, share_of
-from fusedformer.kernels.attention.scores import Rules, scores_of, survivors
-from fusedformer.kernels.attention.sequences import Batch, locate, row_index, schedule
-from fusedformer.kernels.attention.softmax import (
+from fusedformer.kernels.attention.device.matmul import pair_products, weighted_sums
+from fusedformer.kernels.attention.device.scores import Rules, scores_of, survivors
+from fusedformer.kernels.attention.device.seqlen import Batch, locate, row_index, schedule
+from fusedformer.kernels.attention.device.softmax import (
     Softmax,
     Statistics,
     decay,
@@ -21,8 +21,8 @@ from fusedformer.kernels.attention.softmax import (
     pivot_of,
     softmax_step,
 )
-from fusedformer.kernels.dropout import drop
-from fusedformer.kernels.language import tl, triton
+from fusedformer.kernels.common.dropout import drop
+from fusedformer.kernels.runtime.language import tl, triton
 
 SIZES = ["q_rows", "k_rows", "offset", "tiles", "cohort"]
 

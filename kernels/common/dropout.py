@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.language import tl, triton
 from fusedformer.kernels.reference.activation import survivor_scale
+from fusedformer.kernels.runtime.language import tl, triton
 
 _LOWEST = -(2**31)
 

@@ -7,9 +7,11 @@ tile's index and two flags.
 
 from typing import NamedTuple
 
-from fusedformer.kernels.attention.hopper.buffers import pinned
+from fusedformer.kernels.attention.device.block_ranges import Span, Walk, classify
+from fusedformer.kernels.attention.device.scores import Rules
+from fusedformer.kernels.attention.device.seqlen import Sequence, schedule
 from fusedformer.kernels.attention.hopper.language import gl, jit
-from fusedformer.kernels.attention.hopper.rings import (
+from fusedformer.kernels.attention.hopper.pipeline import (
     Ring,
     lanes_layout,
     publish,
@@ -18,9 +20,7 @@ from fusedformer.kernels.attention.hopper.rings import (
     reserve,
     write_note,
 )
-from fusedformer.kernels.attention.ranges import Span, Walk, classify
-from fusedformer.kernels.attention.scores import Rules
-from fusedformer.kernels.attention.sequences import Sequence, schedule
+from fusedformer.kernels.attention.hopper.smem import pinned
 
 MASKED = gl.constexpr(1)  # Some of the tile is hidden.
 OPENS = gl.constexpr(2)  # The first tile of its job.

@@ -6,11 +6,11 @@ in which everything is visible, then the rest. Each run is a plain, pipelined lo
 
 from typing import NamedTuple
 
-from fusedformer.kernels.attention.scores import Rules
-from fusedformer.kernels.attention.sequences import Sequence
-from fusedformer.kernels.attention.summary import ALTERED, CELL, VISIBLE
-from fusedformer.kernels.language import tl, triton
-from fusedformer.kernels.strided import Strided, address
+from fusedformer.kernels.attention.device.block_mask import ALTERED, CELL, VISIBLE
+from fusedformer.kernels.attention.device.scores import Rules
+from fusedformer.kernels.attention.device.seqlen import Sequence
+from fusedformer.kernels.common.strided import Strided, address
+from fusedformer.kernels.runtime.language import tl, triton
 
 # Tiles that one search looks at: one per lane of a warp, so that it needs no barrier.
 _LOOKAHEAD = tl.constexpr(32)

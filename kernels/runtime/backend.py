@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from fusedformer.kernels.language import HAS_TRITON
+from fusedformer.kernels.runtime.language import HAS_TRITON
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 OLDEST_ARCHITECTURE = 80

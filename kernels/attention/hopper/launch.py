@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attention.gradients import RowBuffers
+from fusedformer.kernels.attention.device.block_mask import CELL_SIZE
+from fusedformer.kernels.attention.device.gradients import RowBuffers
+from fusedformer.kernels.attention.device.softmax import Statistics
 from fusedformer.kernels.attention.hopper import queries
 from fusedformer.kernels.attention.hopper.backward import attention_hopper_backward
 from fusedformer.kernels.attention.hopper.forward import attention_hopper_forward
@@ -15,11 +17,9 @@ from fusedformer.kernels.attention.hopper.language import TensorDescriptor, gl
 from fusedformer.kernels.attention.hopper.mask_bits import THREADS, attention_hopper_mask_bits
 from fusedformer.kernels.attention.hopper.selection import tma_accepts
 from fusedformer.kernels.attention.plan import Plan, broadcast_strides, plain
-from fusedformer.kernels.attention.softmax import Statistics
-from fusedformer.kernels.attention.summary import CELL_SIZE
-from fusedformer.kernels.backend import multiprocessors
-from fusedformer.kernels.launch import ceil_div, launch
-from fusedformer.kernels.strided import Strided
+from fusedformer.kernels.common.strided import Strided
+from fusedformer.kernels.runtime.backend import multiprocessors
+from fusedformer.kernels.runtime.launch import ceil_div, launch
 from fusedformer.kernels.tiles import Tiles
 
 _PART = 64

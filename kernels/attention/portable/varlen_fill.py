@@ -6,9 +6,9 @@ kernel runs after them, zeroes the unowned rows, and turns everything into NaN i
 
 from typing import NamedTuple
 
-from fusedformer.kernels.attention.operands import Operand, padded, store_rows
-from fusedformer.kernels.attention.sequences import Packing
-from fusedformer.kernels.language import tl, triton
+from fusedformer.kernels.attention.device.loads import Operand, padded, store_rows
+from fusedformer.kernels.attention.device.seqlen import Packing
+from fusedformer.kernels.runtime.language import tl, triton
 
 _SCAN = tl.constexpr(1024)
 _ROWS = tl.constexpr(32)

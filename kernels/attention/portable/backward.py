@@ -4,8 +4,14 @@ Long sequences take two passes, dQ and then dK with dV. When all keys fit one ti
 kernel does everything alone, without reading the output.
 """
 
-from fusedformer.kernels.attention.forward import SIZES
-from fusedformer.kernels.attention.gradients import (
+from fusedformer.kernels.attention.device.block_ranges import (
+    Span,
+    Walk,
+    key_span,
+    next_run,
+    query_span,
+)
+from fusedformer.kernels.attention.device.gradients import (
     RowBuffers,
     complete_delta,
     load_delta,
@@ -13,7 +19,7 @@ from fusedformer.kernels.attention.gradients import (
     scores_gradient,
     store_bias_gradient,
 )
-from fusedformer.kernels.attention.operands import (
+from fusedformer.kernels.attention.device.loads import (
     Source,
     load_keys,
     load_queries,
@@ -21,12 +27,12 @@ from fusedformer.kernels.attention.operands import (
     store_keys,
     store_queries,
 )
-from fusedformer.kernels.attention.products import pair_products, weighted_sums
-from fusedformer.kernels.attention.ranges import Span, Walk, key_span, next_run, query_span
-from fusedformer.kernels.attention.scores import Rules, dots_gradient
-from fusedformer.kernels.attention.sequences import Batch, locate, schedule
-from fusedformer.kernels.language import tl, triton
-from fusedformer.kernels.strided import Strided
+from fusedformer.kernels.attention.device.matmul import pair_products, weighted_sums
+from fusedformer.kernels.attention.device.scores import Rules, dots_gradient
+from fusedformer.kernels.attention.device.seqlen import Batch, locate, schedule
+from fusedformer.kernels.attention.portable.forward import SIZES
+from fusedformer.kernels.common.strided import Strided
+from fusedformer.kernels.runtime.language import tl, triton
 
 
 @triton.jit(do_not_specialize=SIZES)

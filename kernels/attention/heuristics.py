@@ -4,8 +4,8 @@ import functools
 import itertools
 from typing import Any, NamedTuple
 
-from fusedformer.kernels.backend import SHARED_MEMORY
-from fusedformer.kernels.language import triton
+from fusedformer.kernels.runtime.backend import SHARED_MEMORY
+from fusedformer.kernels.runtime.language import triton
 from fusedformer.kernels.tiles import Tiles, Tunable
 
 SHORT = 128  # Up to here a sequence is one or two tiles, and a mask summary cannot pay.

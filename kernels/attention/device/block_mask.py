@@ -6,10 +6,10 @@ The summary has a byte of flags for each cell of 64 queries by 64 keys.
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.language import tl, triton
-from fusedformer.kernels.launch import ceil_div, launch
-from fusedformer.kernels.op import opaque
-from fusedformer.kernels.strided import Strided, address, strided
+from fusedformer.kernels.common.strided import Strided, address, strided
+from fusedformer.kernels.runtime.language import tl, triton
+from fusedformer.kernels.runtime.launch import ceil_div, launch
+from fusedformer.kernels.runtime.op import opaque
 
 CELL_SIZE = 64
 CELL = tl.constexpr(CELL_SIZE)

@@ -8,13 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.arguments import check_floating, check_operand, check_supported
-from fusedformer.kernels.backend import architecture, uses_kernels
-from fusedformer.kernels.language import tl, triton
-from fusedformer.kernels.launch import ceil_div, launch, power_of_two
-from fusedformer.kernels.op import differentiable, naive_gradients, opaque
-from fusedformer.kernels.reference import activation as reference
-from fusedformer.kernels.rowwise import (
+from fusedformer.kernels.common.rowwise import (
     Matrix,
     RowShape,
     empty_dense,
@@ -23,6 +17,12 @@ from fusedformer.kernels.rowwise import (
     row_tunable,
     tile_rows,
 )
+from fusedformer.kernels.reference import activation as reference
+from fusedformer.kernels.runtime.arguments import check_floating, check_operand, check_supported
+from fusedformer.kernels.runtime.backend import architecture, uses_kernels
+from fusedformer.kernels.runtime.language import tl, triton
+from fusedformer.kernels.runtime.launch import ceil_div, launch, power_of_two
+from fusedformer.kernels.runtime.op import differentiable, naive_gradients, opaque
 from fusedformer.kernels.tiles import Tiles
 
 TILES = row_tunable("swiglu", lambda _, shape: Tiles(2048 // shape.width, shape.width, 8, 1))

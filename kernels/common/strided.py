@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from fusedformer.kernels.language import tl, triton
+from fusedformer.kernels.runtime.language import tl, triton
 
 
 class Strided(NamedTuple):

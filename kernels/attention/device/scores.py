@@ -6,11 +6,11 @@ broadcast, which lets one definition serve `[q, k]` tiles, `[k, q]` tiles and an
 
 from typing import NamedTuple
 
-from fusedformer.kernels.attention.sequences import Sequence, row_index
-from fusedformer.kernels.attention.vectors import repeated, spread
-from fusedformer.kernels.dropout import Dropout, RowKeys, column_keys, kept, row_keys
-from fusedformer.kernels.language import tl, triton
-from fusedformer.kernels.strided import Strided
+from fusedformer.kernels.attention.device.seqlen import Sequence, row_index
+from fusedformer.kernels.attention.device.vectors import repeated, spread
+from fusedformer.kernels.common.dropout import Dropout, RowKeys, column_keys, kept, row_keys
+from fusedformer.kernels.common.strided import Strided
+from fusedformer.kernels.runtime.language import tl, triton
 
 LOG2E = tl.constexpr(1.4426950408889634)
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.attention.checks import MAX_HEAD_DIM
-from fusedformer.kernels.backend import unsupported, uses_kernels, warn_fallback
+from fusedformer.kernels.runtime.backend import unsupported, uses_kernels, warn_fallback
 
 
 def obstacle(x: Tensor, *others: Tensor | None) -> str | None:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.backend import SHARED_MEMORY, multiprocessors
-from fusedformer.kernels.dropout import Dropout, kept, row_keys
-from fusedformer.kernels.language import tl, triton
-from fusedformer.kernels.launch import ceil_div, launch
+from fusedformer.kernels.common.dropout import Dropout, kept, row_keys
+from fusedformer.kernels.runtime.backend import SHARED_MEMORY, multiprocessors
+from fusedformer.kernels.runtime.language import tl, triton
+from fusedformer.kernels.runtime.launch import ceil_div, launch
 from fusedformer.kernels.tiles import Tiles, Tunable
 
 # A persistent kernel keeps this many warps on each multiprocessor, which caps its registers.

@@ -9,20 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.arguments import check_floating, check_operand, check_supported
-from fusedformer.kernels.backend import architecture, uses_kernels
-from fusedformer.kernels.dropout import (
+from fusedformer.kernels.common.dropout import (
     Dropout,
     check_probability,
     column_keys,
     describe_dropout,
     draw_keys,
 )
-from fusedformer.kernels.language import tl, triton
-from fusedformer.kernels.launch import ceil_div, launch, power_of_two
-from fusedformer.kernels.op import differentiable, opaque
-from fusedformer.kernels.reference import activation as reference
-from fusedformer.kernels.rowwise import (
+from fusedformer.kernels.common.rowwise import (
     PERSISTENT_REGISTERS,
     Matrix,
     RowShape,
@@ -41,6 +35,12 @@ from fusedformer.kernels.rowwise import (
     store_partial_sum,
     tile_rows,
 )
+from fusedformer.kernels.reference import activation as reference
+from fusedformer.kernels.runtime.arguments import check_floating, check_operand, check_supported
+from fusedformer.kernels.runtime.backend import architecture, uses_kernels
+from fusedformer.kernels.runtime.language import tl, triton
+from fusedformer.kernels.runtime.launch import ceil_div, launch, power_of_two
+from fusedformer.kernels.runtime.op import differentiable, opaque
 from fusedformer.kernels.tiles import Tiles
 
 _COLUMNS = 256

@@ -1,18 +1,18 @@
 """Hiding scores in a consumer's registers: by the band, and by the bits of `mask_bits.py`."""
 
-from fusedformer.kernels.attention.hopper.buffers import (
+from fusedformer.kernels.attention.device.scores import Rules, scores_of
+from fusedformer.kernels.attention.device.seqlen import Batch, locate
+from fusedformer.kernels.attention.hopper.language import constexpr_function, gl, jit
+from fusedformer.kernels.attention.hopper.mask_bits import THREADS
+from fusedformer.kernels.attention.hopper.scheduler import Sizes
+from fusedformer.kernels.attention.hopper.smem import (
     PART,
     accumulator_layout,
     columns_layout,
     pinned,
     rows_layout,
 )
-from fusedformer.kernels.attention.hopper.language import constexpr_function, gl, jit
-from fusedformer.kernels.attention.hopper.mask_bits import THREADS
-from fusedformer.kernels.attention.hopper.tickets import Sizes
-from fusedformer.kernels.attention.scores import Rules, scores_of
-from fusedformer.kernels.attention.sequences import Batch, locate
-from fusedformer.kernels.strided import Strided, address
+from fusedformer.kernels.common.strided import Strided, address
 
 
 @constexpr_function

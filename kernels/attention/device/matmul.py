@@ -5,7 +5,7 @@ fp32 accuracy. Triton's own `bf16x6` splits through the conversion unit, which h
 of the throughput of the integer masks used here.
 """
 
-from fusedformer.kernels.language import tl, triton
+from fusedformer.kernels.runtime.language import tl, triton
 
 
 @triton.jit

@@ -8,7 +8,7 @@ Row vectors, and Gluon's tensors with their explicit layouts, pass through uncha
 
 from typing import Any
 
-from fusedformer.kernels.language import tl, triton
+from fusedformer.kernels.runtime.language import tl, triton
 
 
 @triton.constexpr_function

@@ -1,0 +1,1 @@
+"""Device helpers that the portable and the Hopper attention kernels share."""

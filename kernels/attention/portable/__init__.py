@@ -1,0 +1,1 @@
+"""The attention kernels in plain Triton, for compute capability 8.0 and up."""

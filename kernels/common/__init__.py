@@ -1,0 +1,1 @@
+"""Device helpers that several families of kernels share."""
