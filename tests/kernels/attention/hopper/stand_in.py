@@ -18,14 +18,14 @@ from triton.runtime.interpreter import TensorHandle, _get_np_dtype
 from fusedformer.kernels.attention.hopper import (
     backward,
     backward_loads,
-    buffers,
     forward,
     forward_loads,
-    hiding,
     language,
-    rings,
+    mask,
+    pipeline,
+    scheduler,
     selection,
-    tickets,
+    smem,
 )
 from fusedformer.kernels.offline import interpreter
 from fusedformer.kernels.offline.memory import CheckedBuilder
@@ -33,7 +33,7 @@ from fusedformer.kernels.runtime import backend
 from fusedformer.kernels.runtime.language import tl
 from tests.kernels.attention.hopper.machine import Barrier, Block, Machine, Product, ProtocolError
 
-MODULES = (rings, buffers, tickets, hiding, forward_loads, forward, backward_loads, backward)
+MODULES = (pipeline, smem, scheduler, mask, forward_loads, forward, backward_loads, backward)
 _GLUON_FUNCTION = type(forward.attention_hopper_forward)
 _DTYPES = {
     torch.float16: tl.float16,

@@ -6,10 +6,10 @@ import torch
 from fusedformer.kernels.attention.hopper import (
     backward,
     backward_loads,
-    buffers,
     forward,
-    passes,
-    rings,
+    launch,
+    pipeline,
+    smem,
 )
 from tests.kernels.attention.harness import qkv
 from tests.kernels.attention.hopper.cases import BF16, check
@@ -20,16 +20,16 @@ SCHEDULES = 12
 
 # The function, the text to replace in it, and the replacement.
 BUGS = {
-    "producer never waits": (rings.reserve, "mbarrier.wait(", "("),
-    "producer waits a lap ahead": (rings.reserve, " ^ 1", ""),
-    "slot freed by one consumer": (rings.new_ring, "CONSUMERS), notes", "1), notes"),
-    "release without a barrier": (rings.release, "sync_threads()", "pass"),
-    "notes published without a barrier": (rings.publish, "sync_threads()", "pass"),
-    "too many bytes expected": (rings.publish, "(full, BYTES)", "(full, BYTES + 16)"),
+    "producer never waits": (pipeline.reserve, "mbarrier.wait(", "("),
+    "producer waits a lap ahead": (pipeline.reserve, " ^ 1", ""),
+    "slot freed by one consumer": (pipeline.new_ring, "CONSUMERS), notes", "1), notes"),
+    "release without a barrier": (pipeline.release, "sync_threads()", "pass"),
+    "notes published without a barrier": (pipeline.publish, "sync_threads()", "pass"),
+    "too many bytes expected": (pipeline.publish, "(full, BYTES)", "(full, BYTES + 16)"),
     "too few bytes expected": (backward_loads._load_keys, "4 * k.block", "2 * k.block"),
-    "store without a fence": (buffers.stage, "fence()", "pass"),
-    "staging reused in flight": (buffers.stage, "tma_wait(0)", "pass"),
-    "only one thread awaits TMA": (buffers.stage, "tma_wait(0)\n    sync_threads()", "tma_wait(0)"),
+    "store without a fence": (smem.stage, "fence()", "pass"),
+    "staging reused in flight": (smem.stage, "tma_wait(0)", "pass"),
+    "only one thread awaits TMA": (smem.stage, "tma_wait(0)\n    sync_threads()", "tma_wait(0)"),
     "V not awaited": (forward._start_sums, "receive(shared.weighted, step)", "pass"),
     "scores read in flight": (forward._consume, "wgmma_wait(1,", "wgmma_wait(2,"),
     "turn never passed": (forward._pass_turn, "mbarrier.arrive(", "("),
@@ -54,7 +54,7 @@ def _run_schedules():
 
 @pytest.fixture(autouse=True)
 def _one_program(monkeypatch):
-    monkeypatch.setattr(passes, "multiprocessors", lambda device: 1)
+    monkeypatch.setattr(launch, "multiprocessors", lambda device: 1)
 
 
 def test_the_kernels_pass_these_schedules():
