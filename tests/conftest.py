@@ -11,7 +11,6 @@ from hypothesis import HealthCheck, settings
 from fusedformer.kernels.offline import interpreter
 from fusedformer.kernels.runtime import backend
 from fusedformer.kernels.runtime.launch import record_launches
-from tests.compiled_ir import run_compiled_ir
 
 # The tests neither read nor write the user's tuned tables.
 _cache = tempfile.TemporaryDirectory()
@@ -30,14 +29,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_addoption(parser):
-    text = "without a GPU, run the kernels' compiled IR in place of their Python source"
-    parser.addoption("--compiled-ir", action="store_true", help=text)
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("hardware") and not _has_real_gpu():
+        pytest.skip("needs a real GPU")
+
+
+def _has_real_gpu():
+    return torch.cuda.is_available() and "simulated" not in torch.cuda.get_device_name().lower()
 
 
 @pytest.fixture(autouse=True)
@@ -75,10 +75,8 @@ def poison():
 
 
 @pytest.fixture
-def device(request, monkeypatch):
+def device():
     """Where the Triton kernels run."""
-    if request.config.getoption("compiled_ir"):
-        monkeypatch.setattr(interpreter, "run_interpreted", run_compiled_ir)
     if torch.cuda.is_available():
         yield torch.device("cuda", torch.cuda.current_device())
     else:

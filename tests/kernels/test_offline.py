@@ -9,8 +9,7 @@ from fusedformer.kernels.offline.compiler import compile_for
 from fusedformer.kernels.offline.interpreter import checked
 from fusedformer.kernels.offline.memory import KernelCheckError
 from fusedformer.kernels.runtime.language import tl, triton
-from fusedformer.kernels.runtime.launch import Launch, launch
-from tests.compiled_ir import run_compiled_ir
+from fusedformer.kernels.runtime.launch import launch
 
 CPU = torch.device("cpu")
 
@@ -79,17 +78,16 @@ def mark_constants(y, value):
     tl.store(y, 0.0 if isinstance(value, tl.tensor) else 1.0)
 
 
-def test_compiled_ir_sees_specialisation_and_computes_alike():
-    def run(kernel, *args, **constants):
-        run_compiled_ir(Launch(kernel, (1,), args, constants))
-
-    marks = torch.empty(2)
-    run(mark_constants, marks, 1)
-    run(mark_constants, marks[1:], 2)
+@pytest.mark.gpu
+def test_compiled_code_sees_specialisation_and_computes_alike():
+    marks = torch.empty(2, device="cuda")
+    launch(mark_constants, (1,), marks.device, marks, 1)
+    launch(mark_constants, (1,), marks.device, marks[1:], 2)
     assert marks.tolist() == [1.0, 0.0]
 
-    x = torch.randn(16, 16).bfloat16()
-    interpreted, compiled = torch.empty_like(x), torch.empty_like(x)
+    # Small integers, whose sums are exact in any order.
+    x = torch.randint(-3, 4, (16, 16)).bfloat16()
+    interpreted, compiled = torch.empty_like(x), torch.empty_like(x, device="cuda")
     launch(square_plus_one, (1,), CPU, x, interpreted, 2, N=16)
-    run(square_plus_one, x, compiled, 2, N=16)
-    assert torch.equal(compiled, interpreted)
+    launch(square_plus_one, (1,), compiled.device, x.cuda(), compiled, 2, N=16)
+    assert torch.equal(compiled.cpu(), interpreted)

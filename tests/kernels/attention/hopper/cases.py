@@ -1,11 +1,9 @@
-"""Inputs for the Hopper kernels, for the model and for a card.
-
-Run as a module, this checks them on a card, in a process that can be killed if a kernel hangs.
-"""
+"""Inputs for the Hopper kernels, and the check that they all go through."""
 
 import functools
-import sys
+from unittest import mock
 
+import pytest
 import torch
 
 import fusedformer as ff
@@ -18,6 +16,21 @@ from tests.kernels.attention.harness import next_dropout_factors, qkv
 
 BF16, FP16 = torch.bfloat16, torch.float16
 HOPPER = {"attention_hopper_forward", "attention_hopper_backward"}
+ON_HOPPER = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(
+        torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0),
+        reason="needs compute capability 9.0",
+    ),
+    # A wrong barrier hangs a real GPU for good, and only ending the process frees it.
+    pytest.mark.timeout(900, method="thread"),
+]
+
+
+def programs(count):
+    """Launch at most `count` programs, so that even a small input gives each several jobs."""
+    launch = "fusedformer.kernels.attention.hopper.launch"
+    return mock.patch(f"{launch}.multiprocessors", return_value=count)
 
 
 def check(q, k, v, *, lse=False, ran=HOPPER, **options):
@@ -52,7 +65,6 @@ def full(device, dim):
 
 
 def causal_ragged(device, dim):
-    """More jobs than the model has programs."""
     check(*qkv(device, (1, 3, 391, dim), dtype=BF16), causal=True)
 
 
@@ -123,38 +135,3 @@ def forward_candidates(dim, extras):
 
 def with_forward_tiles(chosen):
     return tiles.forced({selection.FORWARD.kernel: chosen})
-
-
-def _smallest():
-    full("cuda", 128)
-
-
-def _small():
-    for case in CASES:
-        for dim in (64, 128):
-            print(case.__name__, dim, flush=True)
-            case("cuda", dim)
-
-
-def _large():
-    """Many jobs for each of a card's programs, with each candidate."""
-    masked = {"mask": documents("cuda", 700, 90, 1, 1310), "dropout_p": 0.1}
-    for dim in (64, 128):
-        for options in ({}, {"causal": True}, masked):
-            for chosen in forward_candidates(dim, options is masked):
-                print(dim, list(options), chosen, flush=True)
-                with with_forward_tiles(chosen):
-                    check(*qkv("cuda", (4, 16, 2101, dim), dtype=BF16, kv_heads=8), **options)
-
-
-def _sanitised():
-    causal_ragged("cuda", 128)
-    packed_documents_with_dropout("cuda", 64)
-
-
-if __name__ == "__main__":
-    torch.manual_seed(0)
-    {"smallest": _smallest, "small": _small, "large": _large, "sanitised": _sanitised}[
-        sys.argv[1]
-    ]()
-    torch.cuda.synchronize()
