@@ -1,4 +1,4 @@
-"""Tile sizes: a rule for each kernel, overridden by tables that were tuned on a real card."""
+"""Tile sizes: a rule for each kernel, overridden by tables that were tuned on a real GPU."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from fusedformer.kernels.runtime.files import write_atomically
 
 FORMAT = 1
-FAMILIES = ("portable", "hopper")
+FAMILIES = ("portable", "hopper", "pytorch")
 
 
 class Tiles(NamedTuple):
@@ -23,6 +23,9 @@ class Tiles(NamedTuple):
     stages: int
     family: str = "portable"
 
+
+# The entry of `routing.ROUTE` for a variant on which PyTorch's kernel is faster than ours.
+PYTORCH = Tiles(1, 1, 1, 1, "pytorch")
 
 # Kernel name, then `str(variant)`.
 Table = dict[str, dict[str, Tiles]]
@@ -153,7 +156,7 @@ def read_table(path: Path) -> Table:
 
 
 def update_table(path: Path, entries: Table, tuned_on: Mapping[str, str]) -> None:
-    """Add `entries` to the table at `path`. `tuned_on` describes the card and the libraries."""
+    """Add `entries` to the table at `path`. `tuned_on` describes the GPU and the libraries."""
     kernels = {
         kernel: {variant: tiles._asdict() for variant, tiles in sorted(variants.items())}
         for kernel, variants in sorted(_merge(read_table(path), entries).items())

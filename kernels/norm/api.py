@@ -10,15 +10,12 @@ from fusedformer.kernels.common.dropout import check_probability, draw_keys
 from fusedformer.kernels.norm.autograd import add_norm_op, norm_op
 from fusedformer.kernels.reference import norm as reference
 from fusedformer.kernels.runtime.arguments import check_floating, check_operand, check_supported
-from fusedformer.kernels.runtime.backend import DTYPES, uses_kernels, warn_fallback
-from fusedformer.kernels.runtime.fallback import obstacle
+from fusedformer.kernels.runtime.backend import DTYPES, uses_kernels
+from fusedformer.kernels.runtime.fallback import obstacle, warn_fallback
+from fusedformer.kernels.runtime.torch_compat import has_cuda_autocast_rule
 
 KINDS = ("layer", "unbiased_std", "rms")
 _NO_FLOAT64 = "the kernels return float32, float16 or bfloat16, not float64"
-# CUDA autocast has always run layer_norm in fp32, and rms_norm only in newer PyTorch.
-_AUTOCAST_WIDENS_RMS = torch._C._dispatch_has_kernel_for_dispatch_key(
-    "aten::rms_norm", "AutocastCUDA"
-)
 
 
 def layer_norm(
@@ -198,6 +195,8 @@ def _result_dtype(x: Tensor, kind: str, requested: torch.dtype | None) -> torch.
                 f"out_dtype must be float32, bfloat16, float16 or float64, got {requested!r}."
             )
         return requested
-    if x.is_cuda and torch.is_autocast_enabled("cuda") and (kind != "rms" or _AUTOCAST_WIDENS_RMS):
-        return torch.promote_types(x.dtype, torch.float32)
+    if x.is_cuda and torch.is_autocast_enabled("cuda"):
+        # CUDA autocast has always run layer_norm in fp32, and rms_norm only in newer PyTorch.
+        if kind != "rms" or has_cuda_autocast_rule("aten::rms_norm"):
+            return torch.promote_types(x.dtype, torch.float32)
     return x.dtype

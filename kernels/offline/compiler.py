@@ -5,12 +5,10 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from triton.backends.compiler import GPUTarget
-from triton.runtime import driver
-
 from fusedformer.kernels.offline.binary import Binary
 from fusedformer.kernels.runtime.backend import SHARED_MEMORY, offline
 from fusedformer.kernels.runtime.launch import Launch, observe_launches, record_launches
+from fusedformer.kernels.runtime.triton_compat import compile_without_device
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
@@ -34,23 +32,6 @@ def dry_run(architecture: int = 90) -> Iterator[list[Launch]]:
         offline.meta, offline.architecture = before
 
 
-class _AbsentCard:
-    """As much of a Triton driver as compiling needs."""
-
-    def __init__(self, architecture: int) -> None:
-        self.architecture = architecture
-
-    def get_current_device(self) -> str:
-        # Triton keeps one kernel cache per device, and no real device has this name.
-        return f"absent sm_{self.architecture}"
-
-    def get_current_stream(self, device: Any = None) -> int:
-        return 0
-
-    def get_current_target(self) -> Any:
-        return GPUTarget("cuda", self.architecture, 32)
-
-
 @functools.cache
 def _binary(compiled: Any) -> Binary:
     return Binary(compiled)
@@ -60,13 +41,7 @@ def compile_launch(launch: Launch, architecture: int) -> Binary:
     """Compile `launch` with the specialisation it would get. This fills Triton's disk cache."""
     if any(size > limit for size, limit in zip(launch.grid, _GRID_LIMITS, strict=False)):
         raise ValueError(f"{launch.name}: the grid {launch.grid} exceeds CUDA's {_GRID_LIMITS}")
-    before = driver._active
-    driver.set_active(_AbsentCard(architecture))
-    try:
-        compiled = launch.kernel.run(*launch.args, grid=launch.grid, warmup=True, **launch.options)
-    finally:
-        driver.set_active(before)
-    return _binary(compiled)
+    return _binary(compile_without_device(launch.kernel, launch.args, launch.options, architecture))
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.runtime.backend import unsupported
+from fusedformer.kernels.runtime.torch_compat import in_functorch_transform
 
 
 def check_floating(name: str, value: object) -> None:
@@ -62,5 +63,5 @@ def is_readable(tensor: Tensor) -> bool:
         not torch.compiler.is_compiling()
         and type(tensor) is Tensor
         and tensor.is_cpu
-        and not torch._C._are_functorch_transforms_active()
+        and not in_functorch_transform()
     )

@@ -3,29 +3,22 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
 from fusedformer.kernels.runtime.language import HAS_TRITON
+from fusedformer.kernels.runtime.torch_compat import constant_when_compiled, in_functorch_transform
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 OLDEST_ARCHITECTURE = 80
+MAX_HEAD_DIM = 256  # Of attention.
 
 # Bytes of shared memory that one program may opt in to.
 SHARED_MEMORY = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
 
-_NO_TRITON = "Triton is not installed; it is available on Linux, with `pip install triton`"
-
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def _constant_when_compiled(function: F) -> F:
-    """`torch.compiler.assume_constant_result`, without the seconds that its imports take."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
+NO_TRITON = "Triton is not installed; it is available on Linux, with `pip install triton`"
 
 
 class _Offline:
@@ -33,6 +26,7 @@ class _Offline:
 
     def __init__(self) -> None:
         self.cpu = False
+        self.run_interpreted: Callable[[Any], None] | None = None
         self.meta = False
         self.architecture = 90
 
@@ -49,34 +43,28 @@ def uses_kernels(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda or (offline.cpu and tensor.is_cpu) or (offline.meta and tensor.is_meta)
 
 
-@contextlib.contextmanager
-def interpret(enabled: bool = True) -> Iterator[None]:
-    """Run the real Triton kernels on CPU tensors, in Triton's interpreter. Slow: for checking."""
-    if enabled and not HAS_TRITON:
-        raise ValueError(f"cannot interpret the kernels: {_NO_TRITON}")
-    before, offline.cpu = offline.cpu, enabled
-    try:
-        yield
-    finally:
-        offline.cpu = before
+def interpret(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
+    from fusedformer.kernels import offline as modes
+
+    return modes.interpret(enabled)
 
 
 @functools.cache
-def _card(device: torch.device) -> tuple[int, int]:
-    card = torch.cuda.get_device_properties(device)
-    return card.major * 10 + card.minor, card.multi_processor_count
+def _properties(device: torch.device) -> tuple[int, int]:
+    found = torch.cuda.get_device_properties(device)
+    return found.major * 10 + found.minor, found.multi_processor_count
 
 
-@_constant_when_compiled
+@constant_when_compiled
 def architecture(device: torch.device) -> int:
     """The compute capability that kernels on `device` are built for: 90 for an H100."""
-    return _card(device)[0] if device.type == "cuda" else offline.architecture
+    return _properties(device)[0] if device.type == "cuda" else offline.architecture
 
 
 def multiprocessors(device: torch.device) -> int:
-    """How many programs run side by side. The interpreter plays a small card, meta an H100."""
+    """How many programs run side by side. The interpreter plays a small GPU, meta an H100."""
     if device.type == "cuda":
-        return _card(device)[1]
+        return _properties(device)[1]
     return 132 if device.type == "meta" else 4
 
 
@@ -86,24 +74,40 @@ def unsupported(tensor: torch.Tensor) -> str | None:
         return f"the kernels take float32, float16 or bfloat16, not {tensor.dtype}; cast the input"
     if tensor.is_nested or tensor.layout != torch.strided:
         return "the kernels take dense tensors, not nested or sparse ones; pad or densify the input"
-    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+    if not torch.compiler.is_compiling() and in_functorch_transform():
         return "the kernels do not run under torch.func transforms; use torch.autograd"
     if not HAS_TRITON:
-        return _NO_TRITON
+        return NO_TRITON
     if tensor.is_cuda and architecture(tensor.device) < OLDEST_ARCHITECTURE:
         return (
             f"the kernels need compute capability 8.0 or newer, and {tensor.device} is older; "
-            "use PyTorch's own ops on this card"
+            "use PyTorch's own ops on this GPU"
         )
     return None
 
 
+class Route(NamedTuple):
+    """A drop-in's call that PyTorch ran."""
+
+    kind: str  # "pytorch" if its kernel is the faster one, "fallback" if ours cannot run.
+    reason: str
+
+
+route_observers: list[Callable[[Route], None]] = []
 _warned: set[str] = set()
 
 
-@_constant_when_compiled
+@constant_when_compiled
+def report_route(kind: str, reason: str) -> None:
+    """Tell the observers that PyTorch runs this call. Compiled code does so while it is traced."""
+    for observe in route_observers:
+        observe(Route(kind, reason))
+
+
+@constant_when_compiled
 def warn_fallback(reason: str) -> None:
     """Say, once per reason, that a drop-in runs the original code. Safe under `torch.compile`."""
+    report_route("fallback", reason)
     if reason not in _warned:
         _warned.add(reason)
         warnings.warn(f"fusedformer runs PyTorch here: {reason}", FallbackWarning, stacklevel=3)

@@ -1,10 +1,42 @@
 """When a drop-in runs the kernels, and when it runs the code that it replaced."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attention.checks import MAX_HEAD_DIM
-from fusedformer.kernels.runtime.backend import unsupported, uses_kernels, warn_fallback
+from fusedformer.kernels.runtime.backend import (
+    MAX_HEAD_DIM,
+    FallbackWarning,
+    Route,
+    report_route,
+    route_observers,
+    unsupported,
+    uses_kernels,
+    warn_fallback,
+)
+from fusedformer.kernels.runtime.torch_compat import in_forward_ad, in_jit_trace
+
+__all__ = [
+    "FallbackWarning",
+    "Route",
+    "kernels_serve",
+    "observe_routes",
+    "obstacle",
+    "report_route",
+    "warn_fallback",
+]
+
+
+@contextlib.contextmanager
+def observe_routes(observer: Callable[[Route], None]) -> Iterator[None]:
+    """Call `observer` on every call that a drop-in hands to PyTorch, or on which it falls back."""
+    route_observers.append(observer)
+    try:
+        yield
+    finally:
+        route_observers.remove(observer)
 
 
 def obstacle(x: Tensor, *others: Tensor | None) -> str | None:
@@ -13,9 +45,9 @@ def obstacle(x: Tensor, *others: Tensor | None) -> str | None:
         if hasattr(tensor, "__tensor_flatten__"):
             return "the kernels take ordinary tensors, and got a sharded, quantised or nested one"
     if not torch.compiler.is_compiling():
-        if torch._C._get_tracing_state():
+        if in_jit_trace():
             return "the kernels cannot run under torch.jit.trace"
-        if torch.autograd.forward_ad._current_level >= 0:
+        if in_forward_ad():
             return "the kernels have no forward-mode derivative"
     return unsupported(x)
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusedformer.kernels.runtime.backend import offline
+
 
 class Launch(NamedTuple):
     """One start of a kernel. `options` holds compile-time arguments and Triton's own options."""
@@ -51,9 +53,9 @@ def launch(
         else:
             run_compiled(kernel, grid, device.index, args, options)
     elif kind == "cpu":
-        from fusedformer.kernels.offline.interpreter import run_interpreted
-
-        run_interpreted(Launch(kernel, grid, args, options))
+        if offline.run_interpreted is None:
+            raise RuntimeError(f"{kernel.__name__} got CPU tensors outside `ff.interpret()`")
+        offline.run_interpreted(Launch(kernel, grid, args, options))
 
 
 # By `run_compiled`'s key: the compiled kernel, and the values of its trailing arguments.

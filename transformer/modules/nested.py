@@ -6,6 +6,8 @@ They are `[batch, ragged length, width]`, and in memory they are the real tokens
 import torch
 from torch import Tensor
 
+from fusedformer.kernels.runtime.torch_compat import nested_sizes, nested_view
+
 
 def is_packed(x: Tensor) -> bool:
     """Whether `x` is a nested tensor that `tokens_of` can view."""
@@ -14,8 +16,7 @@ def is_packed(x: Tensor) -> bool:
 
 def lengths_of(nested: Tensor) -> Tensor:
     """Each sample's length, on the CPU."""
-    lengths: Tensor = nested._nested_tensor_size()[:, 0]
-    return lengths
+    return nested_sizes(nested)[:, 0]
 
 
 def tokens_of(nested: Tensor) -> Tensor:
@@ -25,9 +26,4 @@ def tokens_of(nested: Tensor) -> Tensor:
 
 def nest(tokens: Tensor, like: Tensor) -> Tensor:
     """The reverse of `tokens_of(like)`."""
-    return torch._nested_view_from_buffer(
-        tokens.reshape(-1),
-        like._nested_tensor_size(),
-        like._nested_tensor_strides(),
-        like._nested_tensor_storage_offsets(),
-    )
+    return nested_view(tokens.reshape(-1), like)

@@ -9,27 +9,12 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
+from fusedformer.kernels.runtime.torch_compat import has_hooks, own_parameters
 from fusedformer.transformer.modules.split import split_evenly
 
 # Above this many weights, copying them together costs a short input more than the saved launches.
 _CHEAP_TO_COPY = 1 << 20
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling `module` does more than run its class's `forward`."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-        or "forward" in module.__dict__
-    )
 
 
 def is_plain_tensor(tensor: Tensor | None) -> bool:
@@ -51,8 +36,8 @@ def join_parameters(layers: Sequence[nn.Module]) -> tuple[Tensor, Tensor | None]
     """The weight and bias of one Linear that does the work of `layers`, or None if none can."""
     if not _can_join(layers):
         return None
-    weights = [layer._parameters["weight"] for layer in layers]
-    biases = [layer._parameters["bias"] for layer in layers]
+    weights = [own_parameters(layer)["weight"] for layer in layers]
+    biases = [own_parameters(layer)["bias"] for layer in layers]
     weight = torch.cat([each for each in weights if each is not None])
     present: list[Tensor] = [each for each in biases if each is not None]
     return weight, torch.cat(present) if present else None
@@ -81,7 +66,7 @@ def _can_join(layers: Sequence[nn.Module]) -> bool:
     first = layers[0]
     return isinstance(first, nn.Linear) and all(
         is_plain_linear(layer)
-        and "weight" in layer._parameters
+        and "weight" in own_parameters(layer)
         and layer.weight.dtype == first.weight.dtype
         and (layer.bias is None) == (first.bias is None)
         for layer in layers

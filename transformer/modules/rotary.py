@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fusedformer.kernels.rope.api import rope_qk
 from fusedformer.kernels.rope.tables import RopeTables, tables_at
 from fusedformer.kernels.runtime.arguments import check_floating, check_indices
+from fusedformer.kernels.runtime.torch_compat import in_fake_mode
 
 _SHORTEST_TABLE = 256
 
@@ -66,7 +67,7 @@ class RotaryEmbedding(nn.Module):
         if length < 0:
             raise ValueError(f"length must be zero or positive, got {length}.")
         device = self._placement.device if device is None else torch.device(device)
-        if torch.compiler.is_compiling() or torch._guards.active_fake_mode() is not None:
+        if torch.compiler.is_compiling() or in_fake_mode():
             return self._build(length, device)
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
