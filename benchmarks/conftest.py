@@ -2,8 +2,8 @@
 
 import pytest
 
-from fusedformer.benchmarks import card
 from fusedformer.benchmarks.cases import suite
+from fusedformer.benchmarks.core.device import Meta, current_device
 from fusedformer.benchmarks.report.tables import REHEARSAL
 
 
@@ -13,12 +13,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     stores = ("benchmark_save", "benchmark_autosave", "benchmark_json")
-    if card.current().device.type != "cuda" and any(config.getoption(n, None) for n in stores):
+    if current_device().torch_device.type != "cuda" and any(
+        config.getoption(n, None) for n in stores
+    ):
         raise pytest.UsageError("Without a GPU this is a rehearsal, which is not stored.")
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
-    if card.current().device.type != "cuda":
+    if current_device().torch_device.type != "cuda":
         terminalreporter.write_line(REHEARSAL, yellow=True)
 
 
@@ -27,10 +29,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "subject" not in metafunc.fixturenames:
         return
     name = metafunc.config.getoption("suite", "quick")
-    tiny = card.current().device.type != "cuda"
+    tiny = current_device().torch_device.type != "cuda"
     subjects = []
     for case in suite.plan(suite.runnable(suite.select([]))[0], name, tiny=tiny):
-        workload = suite.FAMILIES[case.family].build(case, card.Absent())
+        workload = suite.FAMILIES[case.family].build(case, Meta())
         subjects += [
             pytest.param((case, stage, candidate.name), id=f"{case.key}, {stage}, {candidate.name}")
             for stage in workload.work

@@ -7,18 +7,18 @@ from typing import Any
 import pytest
 import torch
 
-from fusedformer.benchmarks import card
-from fusedformer.benchmarks.measure import Job, Trial
-from fusedformer.benchmarks.records import Case, Kind, Stage
-from fusedformer.benchmarks.timing import Step
+from fusedformer.benchmarks.core.device import current_device
+from fusedformer.benchmarks.core.records import Case, Kind, Stage
+from fusedformer.benchmarks.core.timing import Step
+from fusedformer.benchmarks.run.trial import Job, Trial
 
 
 def test_speed(benchmark: Any, subject: tuple[Case, Stage, str]) -> None:
     case, stage, name = subject
-    host = card.current()
+    device = current_device()
     torch.compiler.reset()
-    kind: Kind = "measurement" if host.device.type == "cuda" else "rehearsal"
-    trial = Trial(Job(case, kind), host, announce=lambda doing: None)
+    kind: Kind = "measurement" if device.torch_device.type == "cuda" else "rehearsal"
+    trial = Trial(Job(case, kind), device, announce=lambda doing: None)
     row = next(r for r in trial.result.measurements if (r.candidate, r.stage) == (name, stage))
     benchmark.group = f"{case.key}, {stage}" + (" (REHEARSAL)" if kind == "rehearsal" else "")
     benchmark.name = name
@@ -26,7 +26,7 @@ def test_speed(benchmark: Any, subject: tuple[Case, Stage, str]) -> None:
     def measure(step: Step) -> None:
         def call() -> None:
             step(next(calls))
-            host.synchronize()
+            device.synchronize()
 
         calls = itertools.count()
         benchmark.pedantic(call, rounds=50 if kind == "measurement" else 2)

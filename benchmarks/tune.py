@@ -16,11 +16,12 @@ from typing import NamedTuple
 
 import torch
 
-from fusedformer.benchmarks import card, timing
-from fusedformer.benchmarks.cases.model import Workload
 from fusedformer.benchmarks.cases.suite import FAMILIES
-from fusedformer.benchmarks.records import Case, Stage, Timing
-from fusedformer.benchmarks.workers import Lost, Pool, explain
+from fusedformer.benchmarks.core import timing
+from fusedformer.benchmarks.core.device import Device, Meta, current_device
+from fusedformer.benchmarks.core.records import Case, Stage, Timing
+from fusedformer.benchmarks.core.spec import Workload
+from fusedformer.benchmarks.run.workers import Lost, Pool, explain
 from fusedformer.kernels import tiles as tables
 from fusedformer.kernels.offline.compiler import compile_for, dry_run
 from fusedformer.kernels.runtime.backend import interpret
@@ -105,7 +106,7 @@ def find_searches(
 
 
 def _searches_of(case: Case, architecture: int) -> Iterator[Search]:
-    workload = _build(case, card.Absent())
+    workload = _build(case, Meta())
     for stage in workload.work:
         # An entry for another family would keep the portable kernels from asking for their tiles.
         with (
@@ -224,7 +225,7 @@ def _race(finding: Finding, runner: Pool, until: float, losses: Counter[tuple[st
 def compile_entry(entry: Entry) -> Resources | str:
     """Runs in a child, and needs no GPU."""
     search = entry.search
-    workload = _build(search.case, card.Absent())
+    workload = _build(search.case, Meta())
     try:
         with _using(entry), compile_for(search.architecture) as binaries:
             for stage in workload.work:
@@ -256,8 +257,8 @@ def try_entry(entry: Entry) -> float | str:
 
 def time_entries(entries: list[Entry], effort: timing.Effort | None = None) -> dict[Tiles, Timing]:
     """Runs in a child."""
-    host, workload = _on_card(entries[0].search)
-    effort = (effort or timing.Effort()) if host.device.type == "cuda" else timing.REHEARSAL
+    device, workload = _on_card(entries[0].search)
+    effort = (effort or timing.Effort()) if device.torch_device.type == "cuda" else timing.REHEARSAL
 
     def timer(entry: Entry) -> timing.Timer:
         step = workload.candidates[0].start(entry.search.stage)
@@ -266,7 +267,7 @@ def time_entries(entries: list[Entry], effort: timing.Effort | None = None) -> d
             with tables.forced({entry.search.kernel: entry.tiles}):
                 return step(call)
 
-        return timing.device_timer(host, with_tiles, workload.rotation, effort)
+        return timing.device_timer(device, with_tiles, workload.rotation, effort)
 
     with _using(entries[0]):
         return timing.interleave({entry.tiles: timer(entry) for entry in entries}, effort)
@@ -280,17 +281,17 @@ def _using(entry: Entry) -> Iterator[None]:
         yield
 
 
-def _build(case: Case, host: card.Host) -> Workload:
+def _build(case: Case, device: Device) -> Workload:
     torch.manual_seed(0)
-    return FAMILIES[case.family].build(case, host)
+    return FAMILIES[case.family].build(case, device)
 
 
 _built: dict[str, Workload] = {}
 
 
-def _on_card(search: Search) -> tuple[card.Host, Workload]:
+def _on_card(search: Search) -> tuple[Device, Workload]:
     """The workload of `search`. Only the latest is kept."""
     if search.case.key not in _built:
         _built.clear()
-        _built[search.case.key] = _build(search.case, card.current())
-    return card.current(), _built[search.case.key]
+        _built[search.case.key] = _build(search.case, current_device())
+    return current_device(), _built[search.case.key]

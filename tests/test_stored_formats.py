@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from typer.testing import CliRunner
 
-from fusedformer.benchmarks import records
+from fusedformer.benchmarks.core import records
 from fusedformer.cli import app
 from fusedformer.transformer.training.checkpoint import load_checkpoint
 

@@ -4,8 +4,8 @@ import random
 from collections.abc import Callable, Iterable
 
 from fusedformer.benchmarks.cases import attention_workloads as workloads
-from fusedformer.benchmarks.cases.model import Family, Options
-from fusedformer.benchmarks.records import Case, Target
+from fusedformer.benchmarks.core.records import Case, Target
+from fusedformer.benchmarks.core.spec import Family, Options
 
 _TOKENS = 16384
 _HEAD_DIMS = (64, 128)

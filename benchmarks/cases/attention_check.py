@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fusedformer.benchmarks.cases.model import Check
 from fusedformer.benchmarks.cases.ops import Inputs, describe_dropout, needs_terms, seeded
+from fusedformer.benchmarks.core.spec import Check
 from fusedformer.benchmarks.peers.attention import Setting
 from fusedformer.kernels.accuracy import Formula, compare
 from fusedformer.kernels.accuracy.attention_terms import attention_terms

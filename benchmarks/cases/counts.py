@@ -6,7 +6,7 @@ FlashAttention papers. Bytes are each input read once and each output written on
 and RoPE tables are left out.
 """
 
-from fusedformer.benchmarks.records import Stage, Work
+from fusedformer.benchmarks.core.records import Stage, Work
 
 
 def visible_scores(length: int, *, causal: bool) -> int:

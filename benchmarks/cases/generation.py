@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedformer.benchmarks.card import Host
-from fusedformer.benchmarks.cases.model import NAIVE, OURS, Candidate, Check, Family, Workload
 from fusedformer.benchmarks.cases.training import GRAPHED
 from fusedformer.benchmarks.cases.whole_model import (
     BASE,
@@ -19,10 +17,12 @@ from fusedformer.benchmarks.cases.whole_model import (
     reference_model,
     sentences,
 )
+from fusedformer.benchmarks.core.device import Device
+from fusedformer.benchmarks.core.records import Case, Role, Stage, Target, Work
+from fusedformer.benchmarks.core.spec import NAIVE, OURS, Candidate, Check, Family, Workload
+from fusedformer.benchmarks.core.timing import Step
 from fusedformer.benchmarks.peers import generation as peers
 from fusedformer.benchmarks.peers.generation import BOS, Generate
-from fusedformer.benchmarks.records import Case, Role, Stage, Target, Work
-from fusedformer.benchmarks.timing import Step
 from fusedformer.transformer.generation.loop import Choose
 from fusedformer.transformer.generation.sampling import GREEDY, Sampling
 from fusedformer.transformer.generation.text import TextGenerator
@@ -38,10 +38,10 @@ def _ours(model: Any, choose: Choose, *, tuned: bool, autocast: torch.dtype | No
     return functools.partial(Translator(model, choose, graphed=tuned, autocast=autocast), bos=BOS)
 
 
-def _generate(case: Case, host: Host) -> Workload:
+def _generate(case: Case, device: Device) -> Workload:
     batch, length, words, tokens = case.sizes("batch", "length", "vocabulary", "tokens")
-    subject, text = reference_model(case, host), case.word("model") == "gpt"
-    source = sentences(batch, length, words, fill=1.0 if text else 0.75).to(host.device)
+    subject, text = reference_model(case, device), case.word("model") == "gpt"
+    source = sentences(batch, length, words, fill=1.0 if text else 0.75).to(device.torch_device)
     prompt = source[:, :1] if text else source
 
     def forced_logits(make: Callable[..., Generate], model: nn.Module) -> Tensor:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedformer.benchmarks.card import Host
-from fusedformer.benchmarks.cases.model import NAIVE, OURS, Candidate, Check, Family, Workload
 from fusedformer.benchmarks.cases.whole_model import FOR_THE_CPU, WORDS, Subject, sentences, swapped
-from fusedformer.benchmarks.records import Case, Role, Stage, Target, Work
-from fusedformer.benchmarks.timing import Step
+from fusedformer.benchmarks.core.device import Device
+from fusedformer.benchmarks.core.records import Case, Role, Stage, Target, Work
+from fusedformer.benchmarks.core.spec import NAIVE, OURS, Candidate, Check, Family, Workload
+from fusedformer.benchmarks.core.timing import Step
 from fusedformer.transformer.training.steps import TrainingStep, text_optimizer
 
 DEFAULT = "Transformers default"
@@ -75,16 +75,16 @@ def _eager(model: Any) -> Any:
     return model
 
 
-def _train(case: Case, host: Host) -> Workload:
+def _train(case: Case, device: Device) -> Workload:
     batch, length, words = case.sizes("batch", "length", "vocabulary")
-    subject, padded = Subject(case, host, lambda: _build(case)), case.word("model") in _PADDED
+    subject, padded = Subject(case, device, lambda: _build(case)), case.word("model") in _PADDED
     tokens, checked = (
         sentences(*shape, words, fill=0.75 if padded else 1.0)
         for shape in ((batch, length), (2, min(length, _LONGEST_CHECKED)))
     )
 
     def logits(change: Callable[[Any], Any], model: nn.Module) -> Tensor:
-        sample = checked.to(host.device)
+        sample = checked.to(device.torch_device)
         result: Tensor = _Objective(change(model), padded, "logits")(sample)[sample != 0]
         return result
 

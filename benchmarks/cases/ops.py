@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedformer.benchmarks.card import Host
-from fusedformer.benchmarks.cases.model import OURS, Candidate, Check, Workload
-from fusedformer.benchmarks.records import Role, Stage, Work
-from fusedformer.benchmarks.timing import Step, copy_steps, rotation_for
+from fusedformer.benchmarks.core.device import Device
+from fusedformer.benchmarks.core.records import Role, Stage, Work
+from fusedformer.benchmarks.core.spec import OURS, Candidate, Check, Workload
+from fusedformer.benchmarks.core.timing import Step, copy_steps, rotation_for
 from fusedformer.kernels.accuracy import Formula, Terms, compare
 
 Inputs = dict[str, Tensor]
@@ -44,10 +44,12 @@ def compiled_peer(function: Formula, device: torch.device, **options: Any) -> Im
     return Implementation("compile", lambda: compiled(function, device, **options), compiles=True)
 
 
-def function_and_compiled(function: Formula, host: Host) -> list[Implementation]:
+def function_and_compiled(function: Formula, device: Device) -> list[Implementation]:
     return [
         Implementation(OURS, lambda: function),
-        Implementation(f"{OURS} compiled", lambda: compiled(function, host.device), compiles=True),
+        Implementation(
+            f"{OURS} compiled", lambda: compiled(function, device.torch_device), compiles=True
+        ),
     ]
 
 
@@ -64,10 +66,10 @@ def as_function(module: nn.Module, *parameters: str) -> Formula:
     return call
 
 
-def draw_sets(host: Host, draw: Callable[[], Inputs], *, rotate: bool = True) -> list[Inputs]:
+def draw_sets(device: Device, draw: Callable[[], Inputs], *, rotate: bool = True) -> list[Inputs]:
     """Enough sets of inputs that none is in L2 when its turn comes."""
     first = draw()
-    count = rotation_for(host, sum(x.nbytes for x in first.values())) if rotate else 1
+    count = rotation_for(device, sum(x.nbytes for x in first.values())) if rotate else 1
     return [first, *(draw() for _ in range(count - 1))]
 
 
@@ -104,7 +106,7 @@ def describe_dropout(dropped: int, total: int, p: float, check: Check) -> Check:
 
 
 def op_workload(
-    host: Host,
+    device: Device,
     sets: list[Inputs],
     work: dict[Stage, Work],
     check: Checker,
@@ -117,7 +119,7 @@ def op_workload(
     gradients: list[list[Tensor]] = []
     candidates = [_candidate(item, sets, gradients, check) for item in implementations]
     if against_copy:
-        candidates += _copies(host, work)
+        candidates += _copies(device, work)
     return Workload(work, candidates, rotation=len(sets), note=note)
 
 
@@ -168,18 +170,18 @@ def _candidate(
     )
 
 
-def _copies(host: Host, work: dict[Stage, Work]) -> list[Candidate]:
+def _copies(device: Device, work: dict[Stage, Work]) -> list[Candidate]:
     """Copies that move as many bytes as each pass must."""
     forward = work["forward"].bytes
 
     def start(name: str, stage: Stage) -> Step:
         passes = [forward] if stage == "forward" else [forward, work[stage].bytes - forward]
-        steps = [copy_steps(host, moved)[name]() for moved in passes]
+        steps = [copy_steps(device, moved)[name]() for moved in passes]
         return lambda call: [step(call) for step in steps]
 
     return [
         Candidate(name, "ceiling", functools.partial(start, name))
-        for name in copy_steps(host, forward)
+        for name in copy_steps(device, forward)
     ]
 
 

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedformer.benchmarks.card import Host
 from fusedformer.benchmarks.cases import attention_workloads, counts
-from fusedformer.benchmarks.cases.model import OURS, Check, Family, Options, Workload, dtype_of
 from fusedformer.benchmarks.cases.ops import (
     Implementation,
     Inputs,
@@ -23,9 +21,11 @@ from fusedformer.benchmarks.cases.ops import (
     op_workload,
     seeded,
 )
+from fusedformer.benchmarks.core.device import Device
+from fusedformer.benchmarks.core.records import Case, Target
+from fusedformer.benchmarks.core.spec import OURS, Check, Family, Options, Workload, dtype_of
 from fusedformer.benchmarks.peers import rows as peers
 from fusedformer.benchmarks.peers.rows import EPS
-from fusedformer.benchmarks.records import Case, Target
 from fusedformer.kernels.accuracy import Formula, Terms, compare
 from fusedformer.kernels.accuracy.row_terms import norm_terms, rope_terms
 from fusedformer.kernels.norm.api import add_norm, layer_norm, rms_norm
@@ -40,10 +40,10 @@ DROPOUT = 0.1
 _KINDS = {"kind": ("layer", "rms")}
 
 
-def _draw_norm(case: Case, host: Host, *names: str) -> Inputs:
+def _draw_norm(case: Case, device: Device, *names: str) -> Inputs:
     """The `[rows, width]` tensors called `names`, and the norm's parameters."""
     rows, width = case.sizes("rows", "width")
-    normal = functools.partial(torch.randn, device=host.device, dtype=dtype_of(case))
+    normal = functools.partial(torch.randn, device=device.torch_device, dtype=dtype_of(case))
     inputs = {name: normal(rows, width) for name in names} | {"weight": 1 + normal(width) / 4}
     if case.word("kind") == "layer":
         inputs["bias"] = normal(width)
@@ -67,26 +67,26 @@ def _fused_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return layer_norm(x, weight.shape, weight, bias, EPS)
 
 
-def _norm(case: Case, host: Host, *, large: bool = True) -> Workload:
+def _norm(case: Case, device: Device, *, large: bool = True) -> Workload:
     kind, (width,) = case.word("kind"), case.sizes("width")
-    sets = draw_sets(host, lambda: _draw_norm(case, host, "x"), rotate=large)
+    sets = draw_sets(device, lambda: _draw_norm(case, device, "x"), rotate=large)
     parameters = [name for name in sets[0] if name != "x"]
     ours, theirs = (LayerNorm, nn.LayerNorm) if kind == "layer" else (RMSNorm, nn.RMSNorm)
 
     def swapped() -> Formula:
-        module = theirs(width, EPS, device=host.device)
+        module = theirs(width, EPS, device=device.torch_device)
         swap(module)
         return as_function(module, *parameters)
 
     implementations = [
-        *function_and_compiled(_fused_norm, host),
+        *function_and_compiled(_fused_norm, device),
         Implementation(f"{OURS} module", lambda: as_function(ours(width, EPS), *parameters)),
         Implementation(f"{OURS} swapped", swapped),
-        *peers.norms(kind, host.device),
+        *peers.norms(kind, device.torch_device),
     ]
     work = counts.norm(sets[0]["x"].nbytes, _parameter_bytes(sets[0]))
     check = check_whole(peers.aten_norm, _norm_terms(sets[0]))
-    return op_workload(host, sets, work, check, implementations, against_copy=large)
+    return op_workload(device, sets, work, check, implementations, against_copy=large)
 
 
 def _check_add_norm(function: Formula, inputs: Inputs) -> Check:
@@ -105,56 +105,56 @@ def _check_add_norm(function: Formula, inputs: Inputs) -> Check:
     return describe_dropout(int((~kept).sum()), kept.numel(), DROPOUT, check)
 
 
-def _add_norm(case: Case, host: Host) -> Workload:
+def _add_norm(case: Case, device: Device) -> Workload:
     kind = case.word("kind")
-    sets = draw_sets(host, lambda: _draw_norm(case, host, "x", "residual"))
+    sets = draw_sets(device, lambda: _draw_norm(case, device, "x", "residual"))
 
     def fused(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensors:
         return add_norm(x, residual, weight, bias, EPS, dropout_p=DROPOUT, kind=kind)
 
     implementations = [
-        *function_and_compiled(fused, host),
-        *peers.add_norms(kind, DROPOUT, host.device),
+        *function_and_compiled(fused, device),
+        *peers.add_norms(kind, DROPOUT, device.torch_device),
     ]
     work = counts.add_norm(sets[0]["x"].nbytes, _parameter_bytes(sets[0]))
-    return op_workload(host, sets, work, _check_add_norm, implementations, against_copy=True)
+    return op_workload(device, sets, work, _check_add_norm, implementations, against_copy=True)
 
 
-def _rope(case: Case, host: Host, *, large: bool = True) -> Workload:
+def _rope(case: Case, device: Device, *, large: bool = True) -> Workload:
     length, head_dim = case.sizes("length", "head_dim")
     module = RotaryEmbedding(head_dim, interleaved=case.word("pairing") == "interleaved")
-    tables = module.to(host.device).tables(length)
+    tables = module.to(device.torch_device).tables(length)
     sets = draw_sets(
-        host, lambda: attention_workloads.draw_heads(case, host, "q", "k"), rotate=large
+        device, lambda: attention_workloads.draw_heads(case, device, "q", "k"), rotate=large
     )
 
     def fused(q: Tensor, k: Tensor) -> Tensors:
         return rope_qk(q, k, tables.cos, tables.sin, interleaved=tables.interleaved)
 
     implementations = [
-        *function_and_compiled(fused, host),
+        *function_and_compiled(fused, device),
         Implementation(f"{OURS} module", lambda: module),
         *peers.ropes(tables),
     ]
     work = counts.rope(sum(x.nbytes for x in sets[0].values()))
     check = check_whole(peers.naive_rope(tables), rope_terms)
-    return op_workload(host, sets, work, check, implementations, against_copy=large)
+    return op_workload(device, sets, work, check, implementations, against_copy=large)
 
 
-def _tiny_call(case: Case, host: Host) -> Workload:
+def _tiny_call(case: Case, device: Device) -> Workload:
     op, (rows, width) = case.word("op"), case.sizes("rows", "width")
     if op.endswith("_norm"):
         options = case.options | {"kind": op.removesuffix("_norm")}
-        return _norm(Case(case.family, options), host, large=False)
+        return _norm(Case(case.family, options), device, large=False)
     heads = {"batch": 1, "heads": max(1, width // 64), "length": rows, "head_dim": 64}
     case = Case(case.family, case.options | heads | {"pairing": "half", "mask": "causal"})
     if op == "rope":
-        return _rope(case, host, large=False)
-    return attention_workloads.plain(case, host, rotate=False)
+        return _rope(case, device, large=False)
+    return attention_workloads.plain(case, device, rotate=False)
 
 
-def _host_time(case: Case, host: Host) -> Workload:
-    workload = _tiny_call(case, host)
+def _host_time(case: Case, device: Device) -> Workload:
+    workload = _tiny_call(case, device)
     # A compiled call's host time is mostly the compiler's guards, whatever it calls.
     candidates = [c for c in workload.candidates if not (c.compiles and c.role == "ours")]
     return dataclasses.replace(workload, candidates=candidates)

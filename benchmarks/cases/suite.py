@@ -5,11 +5,11 @@ import random
 from collections.abc import Sequence
 from typing import Literal
 
-from fusedformer.benchmarks.card import Absent
 from fusedformer.benchmarks.cases import attention, generation, hugging_face, rows, training
-from fusedformer.benchmarks.cases.model import Family, Options
-from fusedformer.benchmarks.records import Case
-from fusedformer.benchmarks.timing import DTYPES
+from fusedformer.benchmarks.core.device import Meta
+from fusedformer.benchmarks.core.records import Case
+from fusedformer.benchmarks.core.spec import Family, Options
+from fusedformer.benchmarks.core.timing import DTYPES
 
 Suite = Literal["quick", "standard", "full"]
 
@@ -99,7 +99,7 @@ def _try_out(family: Family, case: Case) -> None:
     """Raise now, and not in a worker, what our op has to say about a user's shape."""
     from fusedformer.kernels.offline.compiler import dry_run
 
-    workload = family.build(case, Absent())
+    workload = family.build(case, Meta())
     if not workload.whole_model:
         with dry_run():
             workload.candidates[0].start("forward")(0)

@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedformer.benchmarks.card import Host
-from fusedformer.benchmarks.cases.model import NAIVE, OURS, Candidate, Check, Family, Workload
 from fusedformer.benchmarks.cases.ops import compiled
 from fusedformer.benchmarks.cases.whole_model import (
     BASE,
@@ -22,9 +20,11 @@ from fusedformer.benchmarks.cases.whole_model import (
     sentences,
     swapped,
 )
+from fusedformer.benchmarks.core.device import Device
+from fusedformer.benchmarks.core.records import Case, Stage, Target, Work
+from fusedformer.benchmarks.core.spec import NAIVE, OURS, Candidate, Check, Family, Workload
+from fusedformer.benchmarks.core.timing import Step
 from fusedformer.benchmarks.peers.models import ClosedFormTranslationLoss, with_sdpa
-from fusedformer.benchmarks.records import Case, Stage, Target, Work
-from fusedformer.benchmarks.timing import Step
 from fusedformer.transformer.training import losses
 from fusedformer.transformer.training.packing import pack
 from fusedformer.transformer.training.steps import (
@@ -67,12 +67,12 @@ class _Form:
     note: str = ""
 
 
-def task_for(case: Case, host: Host) -> Task:
+def task_for(case: Case, device: Device) -> Task:
     batch, length, words = case.sizes("batch", "length", "vocabulary")
     if case.word("model") == "gpt":
         texts = torch.randint(words, (_BATCHES, batch, length + 1))
         batches = [(text[:, :-1].contiguous(), text[:, 1:].contiguous()) for text in texts]
-        subject = reference_model(case, host, dropout=0.0 if case.family == "M3" else 0.2)
+        subject = reference_model(case, device, dropout=0.0 if case.family == "M3" else 0.2)
         return Task(subject, batches, batch * length, text=True)
     fill = 0.5 if case.family == "M1" else 0.95
     batches = [
@@ -80,7 +80,7 @@ def task_for(case: Case, host: Host) -> Task:
         for _ in range(_BATCHES)
     ]
     tokens = sum(int(target[:, 1:].count_nonzero()) for _, target in batches) // _BATCHES
-    return Task(reference_model(case, host, dropout=0.1), batches, tokens, text=False)
+    return Task(reference_model(case, device, dropout=0.1), batches, tokens, text=False)
 
 
 def _forms(task: Task) -> list[_Form]:
@@ -149,8 +149,8 @@ def _candidate(task: Task, form: _Form, steps: int, evaluations: int) -> Candida
     )
 
 
-def _one_step(case: Case, host: Host) -> Workload:
-    task = task_for(case, host)
+def _one_step(case: Case, device: Device) -> Workload:
+    task = task_for(case, device)
     batch, length = case.sizes("batch", "length")
     padding = 1 - task.tokens / (batch * length)
     note = "Forward, backward and a fused Adam update."
@@ -160,8 +160,8 @@ def _one_step(case: Case, host: Host) -> Workload:
     return Workload(work, candidates, _BATCHES, whole_model=True, note=note)
 
 
-def _slice_of_run(case: Case, host: Host) -> Workload:
-    task, (steps,) = task_for(case, host), case.sizes("steps")
+def _slice_of_run(case: Case, device: Device) -> Workload:
+    task, (steps,) = task_for(case, device), case.sizes("steps")
     evaluations = round(steps * _EVALUATIONS_PER_STEP)
     note = (
         f"A slice: {steps} of the run's 5,000 steps and {evaluations} of its 20,400 evaluation "

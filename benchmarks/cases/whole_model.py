@@ -10,9 +10,9 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fusedformer.benchmarks.card import Host
-from fusedformer.benchmarks.cases.model import Check, Options, dtype_of
-from fusedformer.benchmarks.records import Case
+from fusedformer.benchmarks.core.device import Device
+from fusedformer.benchmarks.core.records import Case
+from fusedformer.benchmarks.core.spec import Check, Options, dtype_of
 from fusedformer.kernels.accuracy import judge
 from fusedformer.transformer.execution import precision
 from fusedformer.transformer.models.encoder_decoder import make_model
@@ -39,8 +39,8 @@ _BEFORE_RELU = ("feed_forward.w_1.bias", "ffwd.net.0.bias")
 class Subject(Generic[M]):
     """A model, built on first use, of which every candidate gets its own copy."""
 
-    def __init__(self, case: Case, host: Host, build: Callable[[], M]) -> None:
-        self.device, self._build = host.device, build
+    def __init__(self, case: Case, device: Device, build: Callable[[], M]) -> None:
+        self.device, self._build = device.torch_device, build
         self.autocast = None if case.word("dtype") == "fp32" else dtype_of(case)
 
     @functools.cached_property
@@ -87,7 +87,7 @@ class Subject(Generic[M]):
         return out.detach(), torch.cat([gradient.flatten() for gradient in gradients])
 
 
-def reference_model(case: Case, host: Host, dropout: float = 0.0) -> Subject[Any]:
+def reference_model(case: Case, device: Device, dropout: float = 0.0) -> Subject[Any]:
     layers, width, heads, words, length = case.sizes(
         "layers", "width", "heads", "vocabulary", "length"
     )
@@ -97,10 +97,10 @@ def reference_model(case: Case, host: Host, dropout: float = 0.0) -> Subject[Any
         )
     if case.word("model") == "gpt":
         return Subject(
-            case, host, lambda: GPT(GPTConfig(words, length, width, heads, layers, dropout))
+            case, device, lambda: GPT(GPTConfig(words, length, width, heads, layers, dropout))
         )
     return Subject(
-        case, host, lambda: make_model(words, words, layers, width, 4 * width, heads, dropout)
+        case, device, lambda: make_model(words, words, layers, width, 4 * width, heads, dropout)
     )
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fusedformer.benchmarks.cases.model import NAIVE, RefusedError
 from fusedformer.benchmarks.cases.ops import Implementation, compiled, compiled_peer
+from fusedformer.benchmarks.core.spec import NAIVE, RefusedError
 from fusedformer.benchmarks.peers.rows import naive_rope, require_gpu
 from fusedformer.kernels.accuracy import Formula
 from fusedformer.kernels.rope.tables import RopeTables

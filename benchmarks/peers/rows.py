@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fusedformer.benchmarks.cases.model import NAIVE, RefusedError
 from fusedformer.benchmarks.cases.ops import Implementation, compiled_peer
+from fusedformer.benchmarks.core.spec import NAIVE, RefusedError
 from fusedformer.kernels.accuracy import Formula
 from fusedformer.kernels.reference.rope import rope
 from fusedformer.kernels.rope.tables import RopeTables

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from fusedformer.benchmarks.card import Call, Host
-from fusedformer.benchmarks.profile.record import fused_kernel_names
+from fusedformer.benchmarks.core.device import Call, Device
+from fusedformer.benchmarks.core.launches import fused_kernel_names
 from fusedformer.benchmarks.profile.step import free_paths
 from fusedformer.transformer.swap.api import swap
 
@@ -46,12 +46,12 @@ def run_ncu(target: str, kernel: str, folder: Path) -> Path:
     return report
 
 
-def step_under_ncu(model: nn.Module, step: Call, host: Host) -> list[str]:
+def step_under_ncu(model: nn.Module, step: Call, device: Device) -> list[str]:
     """Swap, warm up, then run the one step that `ncu` looks at. Returns our kernels' names."""
-    if host.device.type != "cuda":
+    if device.torch_device.type != "cuda":
         raise ValueError("Nsight Compute needs a GPU, and there is none here.")
     swap(model)
     step()
     with torch.cuda.profiler.profile(), fused_kernel_names() as names:
-        host.wall_seconds(step)
+        device.wall_seconds(step)
     return sorted(names)

@@ -7,61 +7,33 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
-from typing import Any, cast
+from typing import Any
 
-import torch
 from torch import nn
 from torch.autograd.profiler import record_function
-from torch.profiler import DeviceType, ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, profile
 
-from fusedformer.benchmarks.card import Call, Host
+from fusedformer.benchmarks.core.device import Call, Device
 from fusedformer.benchmarks.profile.trace import MODULE, STEP, Trace
 from fusedformer.kernels.runtime.files import write_atomically
-from fusedformer.kernels.runtime.launch import observe_launches
 
 
-def record(step: Call, host: Host, keep: Path | None = None) -> Trace:
+def record(step: Call, device: Device, keep: Path | None = None) -> Trace:
     """Profile one call of `step`. `keep` gets the trace, which Perfetto opens."""
     activities = [ProfilerActivity.CPU]
-    if host.device.type == "cuda":
+    if device.torch_device.type == "cuda":
         activities.append(ProfilerActivity.CUDA)
-    host.synchronize()
+    device.synchronize()
     with profile(activities=activities, acc_events=True) as profiler:
         with record_function(STEP):
             step()
-        host.synchronize()
+        device.synchronize()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trace.json")
         profiler.export_chrome_trace(str(path))
         if keep is not None:
             write_atomically(keep, path.read_bytes())
         return Trace(path)
-
-
-def count_launches(step: Call, host: Host) -> int | None:
-    """Kernels, copies and fills in one call, those inside graphs included."""
-    if host.device.type != "cuda":
-        return None
-    # Only the card's side, and no trace file: one call of a naive generator has 100,000 launches.
-    host.synchronize()
-    profiler = torch.autograd.profiler.profile(use_device="cuda", use_kineto=True, use_cpu=False)
-    with profiler:
-        step()
-        host.synchronize()
-    events = cast(Any, profiler.kineto_results).events()
-    # None, not 0, where the profiler is not allowed to see the card.
-    return (
-        sum(e.device_type() == DeviceType.CUDA and not e.is_user_annotation() for e in events)
-        or None
-    )
-
-
-@contextlib.contextmanager
-def fused_kernel_names() -> Iterator[set[str]]:
-    """Collect the names of our kernels that start inside the block, but not their tensors."""
-    names: set[str] = set()
-    with observe_launches(lambda launch: names.add(launch.name)):
-        yield names
 
 
 @contextlib.contextmanager

@@ -10,8 +10,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from fusedformer.benchmarks import card, timing
-from fusedformer.benchmarks.profile.record import fused_kernel_names, module_ranges, record
+from fusedformer.benchmarks.core import timing
+from fusedformer.benchmarks.core.device import Cpu, Device, Gpu
+from fusedformer.benchmarks.core.launches import fused_kernel_names
+from fusedformer.benchmarks.profile.record import module_ranges, record
 from fusedformer.benchmarks.profile.trace import Activity, busy_seconds
 from fusedformer.kernels.runtime.launch import nvtx_ranges
 from fusedformer.transformer.swap.api import SwapReport, swap, unswap
@@ -104,7 +106,7 @@ def profile(
             "Call it as profile(model, lambda: model(x).mean().backward())."
         )
     devices = (x.device for x in (*model.parameters(), *model.buffers()) if x.is_cuda)
-    device = next(devices, None)
+    gpu = next(devices, None)
     endings = ["-before.trace.json", "-after.trace.json"]
     before_file, after_file = free_paths(Path(folder), name, endings)
     if any(layers_of(module) for module in model.modules()):
@@ -112,15 +114,15 @@ def profile(
             "profile expects a model that is not swapped yet, so that there is a 'before'. "
             "Call unswap(model) first."
         )
-    with torch.cuda.device(device or -1):
-        host = card.Card() if device else card.Host()
+    with torch.cuda.device(gpu or -1):
+        device = Gpu() if gpu else Cpu()
         # Both sides are timed first, because a profiler that has run slows later launches.
-        unprofiled = _time_step(step, host)
+        unprofiled = _time_step(step, device)
         with _swapped(model) as report:
-            unprofiled_after = _time_step(step, host)
-            after = _profile_step(model, step, host, after_file, *unprofiled_after)
-        before = _profile_step(model, step, host, before_file, *unprofiled)
-    return Profile(before, after, report, device is not None)
+            unprofiled_after = _time_step(step, device)
+            after = _profile_step(model, step, device, after_file, *unprofiled_after)
+        before = _profile_step(model, step, device, before_file, *unprofiled)
+    return Profile(before, after, report, gpu is not None)
 
 
 @contextlib.contextmanager
@@ -140,28 +142,28 @@ def free_paths(folder: Path, name: str, endings: list[str]) -> list[Path]:
     return paths
 
 
-def _time_step(step: Callable[[], object], host: card.Host) -> tuple[float, int | None]:
+def _time_step(step: Callable[[], object], device: Device) -> tuple[float, int | None]:
     """The wall time and the peak memory, weights included."""
     for _ in range(_WARM_UP):
         step()
-    held = host.held_bytes()
-    peak = host.peak_bytes(step)
-    seconds = timing.interleave({"": lambda: host.wall_seconds(step)}, _EFFORT)[""].median
+    held = device.held_bytes()
+    peak = device.peak_bytes(step)
+    seconds = timing.interleave({"": lambda: device.wall_seconds(step)}, _EFFORT)[""].median
     return seconds, None if peak is None else held + peak
 
 
 def _profile_step(
     model: nn.Module,
     step: Callable[[], object],
-    host: card.Host,
+    device: Device,
     path: Path,
     seconds: float,
     peak_bytes: int | None,
 ) -> StepProfile:
-    on_gpu = host.device.type == "cuda"
-    record(step, host)  # The profiler's own start-up would land on the first kernels.
+    on_gpu = device.torch_device.type == "cuda"
+    record(step, device)  # The profiler's own start-up would land on the first kernels.
     with module_ranges(model), nvtx_ranges(), fused_kernel_names() as fused:
-        trace = record(step, host, keep=path)
+        trace = record(step, device, keep=path)
     activities = trace.kernels() if on_gpu else trace.operators()
     seen = on_gpu and bool(activities)
     return StepProfile(

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from fusedformer.benchmarks.card import Call, Host
-from fusedformer.benchmarks.cases.model import Options
 from fusedformer.benchmarks.cases.suite import FAMILIES
 from fusedformer.benchmarks.cases.training import task_for
+from fusedformer.benchmarks.core.device import Call, Device
+from fusedformer.benchmarks.core.spec import Options
 
 _BUILT_IN = {"gpt": "M2", "encoder-decoder": "M1"}
 _ON_THE_CPU: Options = {"layers": 2, "width": 128, "heads": 4, "vocabulary": 65}
@@ -21,9 +21,9 @@ _ON_THE_CPU |= {"batch": 8, "length": 32, "dtype": "fp32"}
 _CONTRACT = "Return (model, inputs), with inputs a tensor, a tuple or a dict; or (model, step)."
 
 
-def load(target: str, host: Host) -> tuple[nn.Module, Call]:
+def load(target: str, device: Device) -> tuple[nn.Module, Call]:
     if target in _BUILT_IN:
-        return _built_in(_BUILT_IN[target], host)
+        return _built_in(_BUILT_IN[target], device)
     made = _find_factory(target)()
     if not (isinstance(made, tuple) and len(made) == 2 and isinstance(made[0], nn.Module)):
         raise ValueError(f"{target} returned {type(made).__name__}. {_CONTRACT}")
@@ -38,11 +38,13 @@ def load(target: str, host: Host) -> tuple[nn.Module, Call]:
     raise ValueError(f"{target} returned inputs of type {type(inputs).__name__}. {_CONTRACT}")
 
 
-def _built_in(family_id: str, host: Host) -> tuple[nn.Module, Call]:
+def _built_in(family_id: str, device: Device) -> tuple[nn.Module, Call]:
     family = FAMILIES[family_id]
-    case = family.case(family.quick[0] | ({} if host.device.type == "cuda" else _ON_THE_CPU))
-    task = task_for(case, host)
-    model, batch = task.subject.fresh(), [x.to(host.device) for x in task.batches[0]]
+    case = family.case(
+        family.quick[0] | ({} if device.torch_device.type == "cuda" else _ON_THE_CPU)
+    )
+    task = task_for(case, device)
+    model, batch = task.subject.fresh(), [x.to(device.torch_device) for x in task.batches[0]]
     loss = task.naive_loss(model)
 
     def forward() -> Any:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fusedformer.benchmarks.records import Run, check_destination
+from fusedformer.benchmarks.core.records import Run, check_destination
 from fusedformer.benchmarks.report import document, plots, tables
 from fusedformer.kernels.runtime.files import write_atomically
 

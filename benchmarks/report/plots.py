@@ -14,10 +14,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from fusedformer.benchmarks.cases.model import NAIVE, OURS
-from fusedformer.benchmarks.records import CaseResult, Measurement, Run
+from fusedformer.benchmarks.core.records import CaseResult, Measurement, Run
+from fusedformer.benchmarks.core.spec import NAIVE, OURS
+from fusedformer.benchmarks.core.verdicts import fastest_peer
 from fusedformer.benchmarks.report.document import Picture, printable
-from fusedformer.benchmarks.verdicts import fastest_peer
 
 _OUR_COLOUR, _PEER_COLOUR, _NAIVE_COLOUR = "#0b5cad", "#e08214", "#9aa0a6"
 _PALETTE = [

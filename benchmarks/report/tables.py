@@ -2,18 +2,18 @@
 
 from collections import Counter, defaultdict
 
-from fusedformer.benchmarks.cases.model import NAIVE, OURS, Family
 from fusedformer.benchmarks.cases.suite import FAMILIES
-from fusedformer.benchmarks.records import Case, CaseResult, Measurement, Run, Work
-from fusedformer.benchmarks.report import units
-from fusedformer.benchmarks.report.document import Cell, Part, Table, Tone
-from fusedformer.benchmarks.verdicts import (
+from fusedformer.benchmarks.core.records import Case, CaseResult, Measurement, Run, Work
+from fusedformer.benchmarks.core.spec import NAIVE, OURS, Family
+from fusedformer.benchmarks.core.verdicts import (
     STAGE_NAMES,
     Verdict,
     describe,
     fastest_peer,
     worst_first,
 )
+from fusedformer.benchmarks.report import units
+from fusedformer.benchmarks.report.document import Cell, Part, Table, Tone
 
 REHEARSAL = (
     "REHEARSAL ON A CPU: tiny sizes, timed on the PyTorch path. These times say nothing about "

@@ -90,10 +90,12 @@ def bench(
     ] = None,
 ) -> None:
     """Check the kernels and the swapped models, and on a GPU time them beside their peers."""
-    from fusedformer.benchmarks import card, records, runner, session
     from fusedformer.benchmarks.cases import suite as cases
+    from fusedformer.benchmarks.core import records
+    from fusedformer.benchmarks.core.device import current_device
     from fusedformer.benchmarks.report import tables
     from fusedformer.benchmarks.report.document import show, terminal
+    from fusedformer.benchmarks.run import runner, session
 
     console, chosen = terminal(), cases.select(families or [])
     changes = cases.changes_from(shape, dtype, families)
@@ -109,21 +111,21 @@ def bench(
         session.conclude(console, records.load(report), report)
         return
 
-    host = card.current()
+    device = current_device()
     path: Path | None
     if resume:
-        run, path = session.reopen(resume, host), resume
+        run, path = session.reopen(resume, device), resume
     else:
         suite = suite or ("standard" if families else "quick")
-        kind = session.kind_of_run(host, rehearse)
+        kind = session.kind_of_run(device, rehearse)
         if suite != "quick":
             chosen, absent = cases.runnable(chosen)
             show(console, absent)
         plan = cases.plan(chosen, suite, seed=seed, tiny=kind != "measurement", changes=changes)
-        run = session.begin(host, kind, plan, name, seed, kernels, brief=suite == "quick")
+        run = session.begin(device, kind, plan, name, seed, kernels, brief=suite == "quick")
         path = session.destination(run, output)
-    jobs = runner.default_jobs(host) if jobs is None else jobs
+    jobs = runner.default_jobs(device) if jobs is None else jobs
     limits = runner.Limits(jobs, math.inf if budget is None else budget, timeout)
-    session.carry_out(console, host, run, limits, path)
+    session.carry_out(console, device, run, limits, path)
     if any(result.problems for result in run.results):
         raise typer.Exit(1)

@@ -14,7 +14,8 @@ def compare(
     ] = 3.0,
 ) -> None:
     """Show what changed between two benchmark runs. Exits with 1 if fusedformer got worse."""
-    from fusedformer.benchmarks import compare, records
+    from fusedformer.benchmarks.core import records
+    from fusedformer.benchmarks.report import compare
     from fusedformer.benchmarks.report.document import show, terminal
 
     runs = records.load(before), records.load(after)

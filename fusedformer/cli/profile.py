@@ -24,18 +24,18 @@ def profile(
     under_ncu: Annotated[bool, Option("--under-ncu", hidden=True)] = False,
 ) -> None:
     """Show where the time of one step goes, before and after `swap`."""
-    from fusedformer.benchmarks import card
+    from fusedformer.benchmarks.core.device import current_device
     from fusedformer.benchmarks.profile import nsight, step, targets
     from fusedformer.benchmarks.report.document import show, terminal
     from fusedformer.benchmarks.report.profile import describe
 
-    console, host = terminal(), card.current()
+    console, device = terminal(), current_device()
     if ncu is not None:
         show(console, [f"Wrote {nsight.run_ncu(target, ncu, output)}"])
     elif under_ncu:
-        names = nsight.step_under_ncu(*targets.load(target, host), host)
+        names = nsight.step_under_ncu(*targets.load(target, device), device)
         show(console, [f"fusedformer's kernels in this step: {', '.join(names) or 'none'}"])
     else:
         name = re.sub(r"[^\w.-]+", "-", target)
-        result = step.profile(*targets.load(target, host), folder=output, name=name)
+        result = step.profile(*targets.load(target, device), folder=output, name=name)
         show(console, describe(result, rows))

@@ -42,22 +42,25 @@ def tune(
     ] = False,
 ) -> None:
     """Find the fastest tile sizes for this GPU, and store them where the kernels look."""
-    from fusedformer.benchmarks import card, environment, session, tune, workers
+    from fusedformer.benchmarks import tune
     from fusedformer.benchmarks.cases import suite as cases
+    from fusedformer.benchmarks.core import environment
+    from fusedformer.benchmarks.core.device import current_device
     from fusedformer.benchmarks.report import tuning
     from fusedformer.benchmarks.report.document import show, terminal
     from fusedformer.benchmarks.report.progress import progress_bar
+    from fusedformer.benchmarks.run import session, workers
     from fusedformer.kernels import tiles
     from fusedformer.kernels.runtime import backend
 
-    host, console = card.current(), terminal()
+    device, console = current_device(), terminal()
     chosen, tunable = cases.select(families or _TUNED_FAMILIES), cases.select(_TUNED_FAMILIES)
     if others := [family.id for family in chosen if family not in tunable]:
         raise ValueError(f"tune works on single ops (A, N and R), not on {', '.join(others)}.")
     changes = cases.changes_from(shape, dtype, families)
-    if session.kind_of_run(host, rehearse) == "checks":
+    if session.kind_of_run(device, rehearse) == "checks":
         raise ValueError("Tuning needs a GPU, and there is none here. --rehearse tries the search.")
-    architecture = backend.architecture(host.device)
+    architecture = backend.architecture(device.torch_device)
     path = (tiles.shipped_table if shipped else tiles.user_table)(architecture)
     tiles.read_table(path)  # A damaged table is refused now, not after the search.
 
@@ -68,7 +71,7 @@ def tune(
         searches = [search for search in searches if not search.between_families]
     if not searches:
         raise ValueError(f"Those cases run no tunable kernel with {kernel!r} in its name.")
-    findings, stored, tuned_on = [], 0, environment.describe(host)
+    findings, stored, tuned_on = [], 0, environment.describe(device)
     try:
         with progress_bar(console, len(searches)) as update:
             for finding in tune.run_searches(

@@ -4,7 +4,6 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from fusedformer.benchmarks import card
 from fusedformer.benchmarks.cases.suite import FAMILIES
 from fusedformer.cli import app
 from tests.benchmarks.stand_ins import TOY
@@ -16,7 +15,7 @@ def _surroundings(request, monkeypatch, tmp_path):
     if not request.node.get_closest_marker("gpu"):
         torch.cuda.is_available()  # CUDA reads the variable below only once.
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-        monkeypatch.setattr(card, "current", card.Host)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
 @pytest.fixture

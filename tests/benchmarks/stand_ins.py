@@ -6,11 +6,9 @@ import time
 
 import torch
 
-from fusedformer.benchmarks import runner
-from fusedformer.benchmarks.cases.model import OURS, Family, RefusedError
 from fusedformer.benchmarks.cases.ops import Implementation, check_whole, op_workload
 from fusedformer.benchmarks.cases.suite import FAMILIES
-from fusedformer.benchmarks.records import (
+from fusedformer.benchmarks.core.records import (
     Case,
     CaseResult,
     Ceilings,
@@ -20,6 +18,8 @@ from fusedformer.benchmarks.records import (
     Timing,
     Work,
 )
+from fusedformer.benchmarks.core.spec import OURS, Family, RefusedError
+from fusedformer.benchmarks.run import runner
 from fusedformer.kernels.norm.api import rms_norm
 
 
@@ -53,7 +53,7 @@ BEHAVIOURS = {
 }
 
 
-def _build(case, host):
+def _build(case, device):
     sets = [{"x": torch.randn(*case.sizes("rows", "width"), requires_grad=True)}]
     implementations = [
         Implementation(OURS, lambda: BEHAVIOURS[case.word("ours")]),
@@ -61,7 +61,7 @@ def _build(case, host):
         Implementation("naive", lambda: formula),
     ]
     work = {"forward": Work(bytes=512), "training": Work(bytes=1280)}
-    return op_workload(host, sets, work, check_whole(formula), implementations)
+    return op_workload(device, sets, work, check_whole(formula), implementations)
 
 
 TOY = Family(

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from fusedformer.benchmarks import records, session
 from fusedformer.benchmarks.cases.suite import FAMILIES
+from fusedformer.benchmarks.core import records
+from fusedformer.benchmarks.run import session
 
 ROOT = Path(__file__).parents[2]
 

@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from fusedformer.benchmarks import card
 from fusedformer.benchmarks.cases import attention_check, attention_workloads, rows, suite
 from fusedformer.benchmarks.cases.attention_check import check_attention
 from fusedformer.benchmarks.cases.suite import FAMILIES
 from fusedformer.benchmarks.cases.training import task_for
-from fusedformer.benchmarks.measure import Job, Trial
+from fusedformer.benchmarks.core.device import Cpu, Meta
 from fusedformer.benchmarks.peers.attention import Setting, naive
+from fusedformer.benchmarks.run.trial import Job, Trial
 from fusedformer.kernels.offline.compiler import dry_run
 from fusedformer.kernels.rope.tables import tables_at
 from fusedformer.kernels.runtime.launch import record_launches
@@ -24,8 +24,8 @@ def tiny(family, index=0, **changes):
     return FAMILIES[family].case(FAMILIES[family].tiny[index] | changes)
 
 
-def build(case, host=None):
-    return FAMILIES[case.family].build(case, host or card.Host())
+def build(case, device=None):
+    return FAMILIES[case.family].build(case, device or Cpu())
 
 
 def inputs_seen(monkeypatch, module, case):
@@ -34,7 +34,7 @@ def inputs_seen(monkeypatch, module, case):
     monkeypatch.setattr(
         module,
         "op_workload",
-        lambda host, sets, *a, **k: seen.extend(sets) or original(host, sets, *a, **k),
+        lambda device, sets, *a, **k: seen.extend(sets) or original(device, sets, *a, **k),
     )
     return build(case), seen[0]
 
@@ -65,7 +65,7 @@ def test_odd_sizes_follow_the_seed_and_not_the_selection():
 
 def test_every_target_names_a_candidate_of_its_cases():
     for case in suite.plan(suite.select([]), "standard"):
-        workload = build(case, card.Absent())
+        workload = build(case, Meta())
         assert workload.candidates[0].name == "fusedformer"
         for target in FAMILIES[case.family].targets_for(case):
             assert any(c.name.startswith(target.against or "") for c in workload.candidates), case
@@ -75,7 +75,7 @@ def test_every_target_names_a_candidate_of_its_cases():
 @pytest.mark.parametrize("name", ["standard", pytest.param("full", marks=pytest.mark.slow)])
 def test_cases_reach_our_kernels_at_their_real_sizes(name):
     for case in suite.plan(suite.select(["A", "N", "R", "H"]), name):
-        workload = build(case, card.Absent())
+        workload = build(case, Meta())
         for candidate in workload.candidates:
             if candidate.role == "ours" and not candidate.compiles:
                 with dry_run() as launches:
@@ -145,16 +145,16 @@ def test_row_bytes_match_the_tensors_that_move(monkeypatch, family, reread):
 
 def test_tokens_are_real_ones():
     for family, low, high in (("M1", 0.47, 0.53), ("M2", 0.92, 0.98)):
-        task = task_for(FAMILIES[family].case({}), card.Host())
+        task = task_for(FAMILIES[family].case({}), Cpu())
         real = sum(int((target[:, 1:] != 0).sum()) for _, target in task.batches)
         assert task.tokens == real // len(task.batches)
         assert low < task.tokens / (400 * 64) < high
 
 
 def test_inputs_rotate_until_they_outgrow_the_cache():
-    host = card.Host()
-    host.cache_bytes = 4000
-    workload = build(tiny("N1"), host)
+    device = Cpu()
+    device.cache_bytes = 4000
+    workload = build(tiny("N1"), device)
     assert workload.rotation == 5  # 1,760 bytes a set.
     step = workload.candidates[0].start("forward")
     assert torch.equal(step(0), step(5))
@@ -215,7 +215,7 @@ def test_the_real_drop_rate_is_measured(real, said):
 
 @pytest.mark.parametrize("family", ["M1", "M2"])
 def test_the_model_check_notices_one_wrong_gradient(family):
-    task = task_for(tiny(family), card.Host())
+    task = task_for(tiny(family), Cpu())
 
     def loss(model):
         return task.naive_loss(model)(*task.batches[0])
@@ -233,7 +233,7 @@ def test_the_model_check_notices_one_wrong_gradient(family):
 def rehearse(case, brief):
     torch.compiler.reset()
     with record_launches() as launches:
-        result = Trial(Job(case, "rehearsal", brief=brief), card.Host(), lambda _: None).finish()
+        result = Trial(Job(case, "rehearsal", brief=brief), Cpu(), lambda _: None).finish()
     assert launches
     assert not result.problems
     for row in result.measurements:

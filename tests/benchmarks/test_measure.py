@@ -12,18 +12,20 @@ from unittest import mock
 import pytest
 import torch
 
-from fusedformer.benchmarks import card, runner, timing
 from fusedformer.benchmarks.cases.suite import FAMILIES
-from fusedformer.benchmarks.measure import Doing, Job, Trial
-from fusedformer.benchmarks.runner import Limits, run_cases
-from fusedformer.benchmarks.workers import Lost, Pool
+from fusedformer.benchmarks.core import timing
+from fusedformer.benchmarks.core.device import Cpu, Gpu
+from fusedformer.benchmarks.run import runner
+from fusedformer.benchmarks.run.runner import Limits, run_cases
+from fusedformer.benchmarks.run.trial import Doing, Job, Trial
+from fusedformer.benchmarks.run.workers import Lost, Pool
 from tests.benchmarks import stand_ins
 from tests.benchmarks.stand_ins import run_of
 
 
-def trial(toy, host=None, log=None, casualties=None, **options):
+def trial(toy, device=None, log=None, casualties=None, **options):
     job = Job(toy.case(options), "rehearsal", casualties=casualties or {})
-    return Trial(job, host or card.Host(), ([] if log is None else log).append)
+    return Trial(job, device or Cpu(), ([] if log is None else log).append)
 
 
 def rows_of(result, name):
@@ -76,7 +78,7 @@ def test_checks_come_first_and_samples_alternate(toy):
 
 def test_a_failure_while_the_card_is_shared_gets_another_chance(toy, monkeypatch):
     monkeypatch.setattr(time, "sleep", lambda seconds: None)
-    monkeypatch.setattr(card.Host, "release", lambda self: None)
+    monkeypatch.setattr(Cpu, "release", lambda self: None)
     shared = [True]
     crowded = stand_ins.BEHAVIOURS["memory"]
     monkeypatch.setitem(
@@ -89,22 +91,22 @@ def test_a_failure_while_the_card_is_shared_gets_another_chance(toy, monkeypatch
 
 
 def test_a_candidate_that_broke_a_capture_is_timed_without_one(toy):
-    host = card.Host()
-    host.capture = mock.Mock(side_effect=RuntimeError("capture invalidated"))
+    device = Cpu()
+    device.capture = mock.Mock(side_effect=RuntimeError("capture invalidated"))
     log = []
     with pytest.raises(RuntimeError, match="capture invalidated"):
-        trial(toy, host, log).finish()
+        trial(toy, device, log).finish()
     assert log[-1] == Doing("fusedformer", "capture")
 
-    host.capture = mock.Mock(side_effect=lambda call: call)
-    result = trial(toy, host, casualties={log[-1]: "capture invalidated"}).finish()
-    assert host.capture.call_count == 4
+    device.capture = mock.Mock(side_effect=lambda call: call)
+    result = trial(toy, device, casualties={log[-1]: "capture invalidated"}).finish()
+    assert device.capture.call_count == 4
     assert all(
         row.device and "not in a graph" in row.notes[0] for row in rows_of(result, "fusedformer")
     )
 
 
-class Scripted(card.Host):
+class Scripted(Cpu):
     """A clock that only the steps move."""
 
     now = 0.0
@@ -117,13 +119,13 @@ class Scripted(card.Host):
 
 @pytest.mark.parametrize("make", [timing.wall_timer, timing.device_timer])
 def test_timers_give_seconds_per_call_over_whole_rotations(make):
-    host, calls = Scripted(), []
+    device, calls = Scripted(), []
 
     def step(call):
         calls.append(call % 3)
-        host.now += (1e-5, 2e-5, 6e-5)[call % 3]
+        device.now += (1e-5, 2e-5, 6e-5)[call % 3]
 
-    timer = make(host, step, 3, timing.Effort())
+    timer = make(device, step, 3, timing.Effort())
     calls.clear()
     assert timer() == pytest.approx(3e-5)
     assert len(calls) > 100
@@ -142,11 +144,11 @@ def test_median_spread_and_the_limit_on_slow_candidates():
 
 
 def test_ceilings_count_flops_and_both_directions_of_a_copy():
-    host = card.Host()
-    host.wall_seconds = lambda call: call() or 1e-3
-    ceilings = timing.measure_ceilings(host, timing.REHEARSAL)
+    device = Cpu()
+    device.wall_seconds = lambda call: call() or 1e-3
+    ceilings = timing.measure_ceilings(device, timing.REHEARSAL)
     assert ceilings.gemm_flops["bf16"] == pytest.approx(2 * 32**3 / 1e-3)
-    for start in timing.copy_steps(host, 2**16).values():
+    for start in timing.copy_steps(device, 2**16).values():
         assert 2 * start()(0).nbytes == pytest.approx(ceilings.copy_bytes * 1e-3)
 
 
@@ -170,15 +172,16 @@ def test_the_cuda_seam_against_stand_ins_with_torchs_signatures(monkeypatch, tmp
         if name in answers:
             getattr(torch.cuda, name).return_value = answers[name]
     torch.cuda.Event.return_value.elapsed_time.return_value = 2.5
-    monkeypatch.setattr(card, "CudaRecorder", mock.create_autospec(card.CudaRecorder))
+    recorders = mock.MagicMock()
+    monkeypatch.setattr("fusedformer.benchmarks.core.device.CudaRecorder", recorders)
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91900)
 
-    gpu, call = card.Card(), mock.Mock()
+    gpu, call = Gpu(), mock.Mock()
     assert gpu.device_seconds(call) == 0.0025
     assert gpu.peak_bytes(call) == 250
     assert call.call_count == 2
     gpu.capture(call)()
-    recorder = card.CudaRecorder.return_value
+    recorder = recorders.return_value
     assert [name for name, *_ in recorder.mock_calls] == ["rehearse", "record", "record()"]
     gpu.release()
     assert gpu.clock_mhz() == 1755
@@ -242,7 +245,7 @@ def test_a_pool_keeps_order_and_replaces_lost_workers():
 @pytest.mark.parametrize("family", ["A1", "N1", "M2"])
 def test_a_case_on_the_card(family):
     case = FAMILIES[family].case(FAMILIES[family].quick[0])
-    result = Trial(Job(case, "measurement", brief=True), card.Card(), lambda _: None).finish()
+    result = Trial(Job(case, "measurement", brief=True), Gpu(), lambda _: None).finish()
     assert not result.problems
     for row in rows_of(result, "fusedformer"):
         assert row.time.median > 0

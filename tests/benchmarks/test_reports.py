@@ -11,11 +11,11 @@ from xml.etree import ElementTree
 import pytest
 from rich.console import Console
 
-from fusedformer.benchmarks import records
-from fusedformer.benchmarks.records import Target
+from fusedformer.benchmarks.core import records
+from fusedformer.benchmarks.core.records import Target
+from fusedformer.benchmarks.core.verdicts import judge, worst_first
 from fusedformer.benchmarks.report import document, tables
 from fusedformer.benchmarks.report.files import write_reports
-from fusedformer.benchmarks.verdicts import judge, worst_first
 from tests.benchmarks.stand_ins import invented, invented_run, row
 
 AWKWARD = "[bold]a|b[/] <script>x</script> *c* $\\d$ :smile: \x1b[2J\n# e"
@@ -186,6 +186,6 @@ def test_compare_refuses_what_cannot_be_compared(cli):
 
 
 def test_committed_results_were_measured_on_a_gpu():
-    folder = Path(records.__file__).resolve().with_name("results")
+    folder = Path(records.__file__).resolve().parents[1] / "results"
     kinds = {json.loads(path.read_text())["kind"] for path in folder.glob("*.json")}
     assert kinds <= {"measurement"}

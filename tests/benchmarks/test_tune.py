@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from fusedformer.benchmarks import card, tune
+from fusedformer.benchmarks import tune
 from fusedformer.benchmarks.cases import suite
-from fusedformer.benchmarks.records import Timing
-from fusedformer.benchmarks.workers import Lost
+from fusedformer.benchmarks.core.device import Cpu, Meta
+from fusedformer.benchmarks.core.records import Timing
+from fusedformer.benchmarks.run.workers import Lost
 from fusedformer.kernels import tiles
 from fusedformer.kernels.offline.compiler import dry_run
 from fusedformer.kernels.tiles import Tiles, Tunable
@@ -71,7 +72,7 @@ def search(monkeypatch, toy):
             BROKEN: "no",
         }
         monkeypatch.setitem(stand_ins.BEHAVIOURS, "fused", kernel)
-        monkeypatch.setattr(card.Host, "wall_seconds", seconds)
+        monkeypatch.setattr(Cpu, "wall_seconds", seconds)
         monkeypatch.setattr(tune, "Pool", InThisProcess)
         monkeypatch.setattr(tune, "_built", {})
         monkeypatch.setattr(
@@ -131,7 +132,7 @@ def test_a_stored_hopper_entry_hides_no_portable_kernel_from_the_tuner():
         return tune.find_searches(suite.plan(suite.select(["A7"]), "quick"), 90)
 
     def launched(search, chosen):
-        workload = tune._build(search.case, card.Absent())
+        workload = tune._build(search.case, Meta())
         with tune._using(tune.Entry(search, chosen)), dry_run() as launches:
             workload.candidates[0].start("forward")(0)
         return [launch.name for launch in launches]

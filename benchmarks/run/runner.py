@@ -10,11 +10,11 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from fusedformer.benchmarks import card
 from fusedformer.benchmarks.cases.suite import FAMILIES
-from fusedformer.benchmarks.measure import Doing, Job, Trial
-from fusedformer.benchmarks.records import Case, CaseResult, Run
-from fusedformer.benchmarks.workers import Lost, Worker, cores, explain, first_to_speak
+from fusedformer.benchmarks.core.device import Device, current_device
+from fusedformer.benchmarks.core.records import Case, CaseResult, Run
+from fusedformer.benchmarks.run.trial import Doing, Job, Trial
+from fusedformer.benchmarks.run.workers import Lost, Worker, cores, explain, first_to_speak
 
 Report = Callable[[Case, Doing], None]
 
@@ -35,8 +35,8 @@ class Limits:
     """Seconds that a first call, a check or a sample may take before it counts as hung."""
 
 
-def default_jobs(host: card.Host) -> int:
-    memory = host.memory_bytes()
+def default_jobs(device: Device) -> int:
+    memory = device.memory_bytes()
     return 0 if memory is None else max(1, min(cores(), memory // _BYTES_PER_WORKER))
 
 
@@ -61,7 +61,7 @@ def run_cases(run: Run, limits: Limits, report: Report) -> Iterator[CaseResult]:
 def _run_here(job: Job, report: Report) -> CaseResult:
     torch.compiler.reset()
     try:
-        trial = Trial(job, card.current(), lambda doing: report(job.case, doing))
+        trial = Trial(job, current_device(), lambda doing: report(job.case, doing))
         return trial.finish()
     except Exception as error:
         return _failed(job, explain(error))
@@ -69,7 +69,7 @@ def _run_here(job: Job, report: Report) -> CaseResult:
 
 def serve(connection: Connection, job: Job) -> None:
     """A worker's life."""
-    trial = Trial(job, card.current(), connection.send)
+    trial = Trial(job, current_device(), connection.send)
     if job.kind != "checks":
         trial.prepare()
     connection.send(_READY)

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fusedformer.benchmarks.records import CaseResult, Measurement, Run
+from fusedformer.benchmarks.core.records import CaseResult, Measurement, Run
+from fusedformer.benchmarks.core.verdicts import STAGE_NAMES
 from fusedformer.benchmarks.report import units
 from fusedformer.benchmarks.report.document import Cell, Part, Table, Tone
 from fusedformer.benchmarks.report.tables import REHEARSAL
-from fusedformer.benchmarks.verdicts import STAGE_NAMES
 
 # The spread within a run understates the spread between runs, and most of all for host time.
 _WALL_FACTOR = 3

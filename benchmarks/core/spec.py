@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fusedformer.benchmarks.card import Host
-from fusedformer.benchmarks.records import Case, Role, Stage, Target, Work
-from fusedformer.benchmarks.timing import DTYPES, Step
+from fusedformer.benchmarks.core.device import Device
+from fusedformer.benchmarks.core.records import Case, Role, Stage, Target, Work
+from fusedformer.benchmarks.core.timing import DTYPES, Step
 from fusedformer.kernels.accuracy import Verdict
 
 Options = dict[str, int | str]
@@ -75,7 +75,7 @@ class Family:
     name: str
     summary: str
     targets: Sequence[Target]
-    build: Callable[[Case, Host], Workload]
+    build: Callable[[Case, Device], Workload]
     defaults: Options
     standard: Sequence[Options]
     full: Sequence[Options]

@@ -10,13 +10,13 @@ from typing import Literal, NamedTuple, TypeVar
 
 import torch
 
-from fusedformer.benchmarks import timing
-from fusedformer.benchmarks.card import Host
-from fusedformer.benchmarks.cases.model import NAIVE, OURS, Candidate, RefusedError
 from fusedformer.benchmarks.cases.suite import FAMILIES
-from fusedformer.benchmarks.profile.record import count_launches, fused_kernel_names
-from fusedformer.benchmarks.records import Case, CaseResult, Kind, Measurement, Stage, Status
-from fusedformer.benchmarks.workers import explain
+from fusedformer.benchmarks.core import timing
+from fusedformer.benchmarks.core.device import Device
+from fusedformer.benchmarks.core.launches import count_launches, fused_kernel_names
+from fusedformer.benchmarks.core.records import Case, CaseResult, Kind, Measurement, Stage, Status
+from fusedformer.benchmarks.core.spec import NAIVE, OURS, Candidate, RefusedError
+from fusedformer.benchmarks.run.workers import explain
 from fusedformer.kernels.runtime.backend import interpret
 from fusedformer.kernels.tiles import forced
 
@@ -54,11 +54,11 @@ class Job:
 class Trial:
     """`prepare` may share the card with other processes; `finish` needs it alone."""
 
-    def __init__(self, job: Job, host: Host, announce: Callable[[Doing], None]) -> None:
-        self._job, self._host, self._announce = job, host, announce
+    def __init__(self, job: Job, device: Device, announce: Callable[[Doing], None]) -> None:
+        self._job, self._host, self._announce = job, device, announce
         family = FAMILIES[job.case.family]
         torch.manual_seed(job.seed)
-        self._workload = workload = family.build(job.case, host)
+        self._workload = workload = family.build(job.case, device)
         candidates = [c for c in workload.candidates if not (job.brief and c.compiles)]
         stages = list(workload.work)
         if job.kind == "checks":
@@ -135,7 +135,7 @@ class Trial:
         check = self._candidates[row.candidate].check
         if check is None:
             return
-        on_cpu = self._host.device.type == "cpu"
+        on_cpu = self._host.torch_device.type == "cpu"
         with interpret(on_cpu and row.role == "ours"), fused_kernel_names() as kernels:
             outcome = check(row.stage)
         row.error = outcome.error if math.isfinite(outcome.error) else None

@@ -5,15 +5,15 @@ import subprocess
 from importlib import metadata
 from pathlib import Path
 
-from fusedformer.benchmarks.card import Host
+from fusedformer.benchmarks.core.device import Device
 
 _LIBRARIES = ("fusedformer", "torch", "triton", "transformers", "liger-kernel")
 
 
-def describe(host: Host) -> dict[str, str]:
+def describe(device: Device) -> dict[str, str]:
     versions = {library: _version(library) for library in _LIBRARIES}
     return (
-        host.describe() | {"python": platform.python_version()} | versions | {"commit": _commit()}
+        device.describe() | {"python": platform.python_version()} | versions | {"commit": _commit()}
     )
 
 
@@ -25,7 +25,7 @@ def _version(library: str) -> str:
 
 
 def _commit() -> str:
-    root = Path(__file__).resolve().parents[1]
+    root = Path(__file__).resolve().parents[2]
     # An installed copy may lie inside somebody else's repository, so do not let git search upwards.
     if not (root / ".git").exists():
         return "unknown"

@@ -1,8 +1,4 @@
-"""The one seam to the hardware: clocks, graph capture, memory counters, the card's description.
-
-`Host` stands in for a card during a rehearsal, so that everything else in the suite runs
-unchanged on a CPU.
-"""
+"""The one seam to the hardware: clocks, graph capture, memory counters, the description."""
 
 import contextlib
 import gc
@@ -19,10 +15,10 @@ from fusedformer.transformer.graphs import CudaRecorder, Step
 Call = Callable[[], object]
 
 
-class Host:
-    """The CPU: it has a wall clock and nothing else."""
+class Device:
+    """Where work is measured. Every device has a wall clock; a GPU has more."""
 
-    device = torch.device("cpu")
+    torch_device: torch.device
     cache_bytes = 0
     """Inputs are rotated until they are twice this size."""
 
@@ -65,18 +61,22 @@ class Host:
         return {"card": f"none ({platform.machine()} CPU)"}
 
 
-class Absent(Host):
+class Cpu(Device):
+    torch_device = torch.device("cpu")
+
+
+class Meta(Device):
     """Builds a workload on meta tensors, to see what it would launch."""
 
-    device = torch.device("meta")
+    torch_device = torch.device("meta")
 
 
-class Card(Host):
+class Gpu(Device):
     """The current CUDA device."""
 
     def __init__(self) -> None:
-        self.device = torch.device("cuda", torch.cuda.current_device())
-        self._properties = torch.cuda.get_device_properties(self.device)
+        self.torch_device = torch.device("cuda", torch.cuda.current_device())
+        self._properties = torch.cuda.get_device_properties(self.torch_device)
         self.cache_bytes = self._properties.L2_cache_size
 
     def synchronize(self) -> None:
@@ -93,7 +93,7 @@ class Card(Host):
         return float(start.elapsed_time(end)) / 1e3
 
     def capture(self, call: Call) -> Call:
-        recorder, step = CudaRecorder(self.device), cast(Step, call)
+        recorder, step = CudaRecorder(self.torch_device), cast(Step, call)
         # cuBLAS and cuDNN set up their state per stream, which they cannot do while capturing.
         recorder.rehearse(step)
         replay = recorder.record(step)
@@ -161,5 +161,5 @@ class Card(Host):
         return ["unknown"] * len(fields)
 
 
-def current() -> Host:
-    return Card() if torch.cuda.is_available() else Host()
+def current_device() -> Device:
+    return Gpu() if torch.cuda.is_available() else Cpu()

@@ -8,23 +8,23 @@ from pathlib import Path
 
 from rich.console import Console
 
-from fusedformer.benchmarks import environment, records, timing
-from fusedformer.benchmarks.card import Host
 from fusedformer.benchmarks.cases.suite import FAMILIES
-from fusedformer.benchmarks.measure import Doing
-from fusedformer.benchmarks.records import Case, Kind, Run
+from fusedformer.benchmarks.core import environment, records, timing
+from fusedformer.benchmarks.core.device import Device
+from fusedformer.benchmarks.core.records import Case, Kind, Run
 from fusedformer.benchmarks.report import tables
 from fusedformer.benchmarks.report.document import show
 from fusedformer.benchmarks.report.progress import progress_bar
-from fusedformer.benchmarks.runner import Limits, run_cases
+from fusedformer.benchmarks.run.runner import Limits, run_cases
+from fusedformer.benchmarks.run.trial import Doing
 from fusedformer.kernels.runtime.backend import architecture
 
 _NO_GPU = "No CUDA GPU here, so the kernels run at small sizes in Triton's interpreter."
 _NO_TIMING = "Timing needs a GPU: nothing was timed."
 
 
-def kind_of_run(host: Host, rehearse: bool) -> Kind:
-    if host.device.type != "cuda":
+def kind_of_run(device: Device, rehearse: bool) -> Kind:
+    if device.torch_device.type != "cuda":
         return "rehearsal" if rehearse else "checks"
     if rehearse:
         raise ValueError("--rehearse is for machines without a GPU. Set CUDA_VISIBLE_DEVICES=''.")
@@ -32,7 +32,7 @@ def kind_of_run(host: Host, rehearse: bool) -> Kind:
 
 
 def begin(
-    host: Host,
+    device: Device,
     kind: Kind,
     plan: list[Case],
     name: str,
@@ -43,19 +43,21 @@ def begin(
 ) -> Run:
     if not plan:
         raise ValueError("The quick suite has no case of those families. Use --suite standard.")
-    if kernels == "hopper" and (kind != "measurement" or architecture(host.device) != 90):
+    if kernels == "hopper" and (kind != "measurement" or architecture(device.torch_device) != 90):
         raise ValueError(
             "--kernels hopper needs a GPU of compute capability 9.0, such as an H100; "
             "this machine has none. Leave the option out."
         )
     command = shlex.join(["fusedformer", *sys.argv[1:]])
     started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    return Run(kind, name, command, started, environment.describe(host), plan, seed, kernels, brief)
+    return Run(
+        kind, name, command, started, environment.describe(device), plan, seed, kernels, brief
+    )
 
 
-def reopen(path: Path, host: Host) -> Run:
+def reopen(path: Path, device: Device) -> Run:
     """The run in `path`, if it can go on here without mixing unlike figures."""
-    run, here = records.load(path), environment.describe(host)
+    run, here = records.load(path), environment.describe(device)
     for name in ("card", "torch", "triton", "fusedformer", "commit"):
         if run.environment.get(name) != here[name]:
             raise ValueError(
@@ -87,7 +89,9 @@ def destination(run: Run, output: Path | None) -> Path | None:
     return path
 
 
-def carry_out(console: Console, host: Host, run: Run, limits: Limits, path: Path | None) -> None:
+def carry_out(
+    console: Console, device: Device, run: Run, limits: Limits, path: Path | None
+) -> None:
     """Run what is pending, saving after each case. Ctrl-C still leaves the reports."""
     show(console, [{"checks": _NO_GPU, "rehearsal": tables.REHEARSAL}.get(run.kind) or _card(run)])
     if path:
@@ -97,8 +101,8 @@ def carry_out(console: Console, host: Host, run: Run, limits: Limits, path: Path
             if path and run.ceilings is None:
                 update("measuring the GEMM and copy ceilings")
                 effort = timing.Effort() if run.kind == "measurement" else timing.REHEARSAL
-                run.ceilings = timing.measure_ceilings(host, effort)
-                host.release()
+                run.ceilings = timing.measure_ceilings(device, effort)
+                device.release()
                 records.save(run, path)
 
             def report(case: Case, doing: Doing) -> None:

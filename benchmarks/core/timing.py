@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import torch
 
-from fusedformer.benchmarks.card import Host
-from fusedformer.benchmarks.records import Ceilings, Timing
+from fusedformer.benchmarks.core.device import Device
+from fusedformer.benchmarks.core.records import Ceilings, Timing
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -38,23 +38,23 @@ class Effort:
 REHEARSAL = Effort(sample_seconds=0.0, least=2, most=2)
 
 
-def wall_timer(host: Host, step: Step, rotation: int, effort: Effort) -> Timer:
+def wall_timer(device: Device, step: Step, rotation: int, effort: Effort) -> Timer:
     """Eager calls back to back, with one synchronisation after the last."""
-    calls = _calls(host, step, rotation, effort)
+    calls = _calls(device, step, rotation, effort)
     loop = _loop(step, calls)
-    return lambda: host.wall_seconds(loop) / calls
+    return lambda: device.wall_seconds(loop) / calls
 
 
 def device_timer(
-    host: Host, step: Step, rotation: int, effort: Effort, *, capture: bool = True
+    device: Device, step: Step, rotation: int, effort: Effort, *, capture: bool = True
 ) -> Timer:
     """Replays of one graph that goes through every set of inputs."""
-    calls = _calls(host, step, rotation, effort, _MOST_CAPTURED_CALLS)
-    loop = host.capture(_loop(step, calls)) if capture else _loop(step, calls)
+    calls = _calls(device, step, rotation, effort, _MOST_CAPTURED_CALLS)
+    loop = device.capture(_loop(step, calls)) if capture else _loop(step, calls)
     loop()  # The first replay uploads the graph.
-    replays = max(1, round(effort.sample_seconds / host.device_seconds(loop)))
+    replays = max(1, round(effort.sample_seconds / device.device_seconds(loop)))
     repeated = _loop(lambda _: loop(), replays)
-    return lambda: host.device_seconds(repeated) / (calls * replays)
+    return lambda: device.device_seconds(repeated) / (calls * replays)
 
 
 def interleave(
@@ -84,18 +84,21 @@ def summarise(samples: list[float]) -> Timing:
     return Timing(median, (high - low) / median, len(samples))
 
 
-def rotation_for(host: Host, input_bytes: int) -> int:
+def rotation_for(device: Device, input_bytes: int) -> int:
     """How many sets of inputs it takes for none to be still in L2 when its turn comes again."""
-    return min(max(1, math.ceil(2 * host.cache_bytes / input_bytes)), _MOST_CAPTURED_CALLS)
+    return min(max(1, math.ceil(2 * device.cache_bytes / input_bytes)), _MOST_CAPTURED_CALLS)
 
 
-def copy_steps(host: Host, moved_bytes: int) -> dict[str, Callable[[], Step]]:
+def copy_steps(device: Device, moved_bytes: int) -> dict[str, Callable[[], Step]]:
     """Two ways to read half of `moved_bytes` and write the other half; cards differ on the best."""
 
     def start(move: Callable[[torch.Tensor, torch.Tensor], object]) -> Step:
-        size, sets = max(1, moved_bytes // 8), rotation_for(host, max(1, moved_bytes // 2))
+        size, sets = max(1, moved_bytes // 8), rotation_for(device, max(1, moved_bytes // 2))
         pairs = [
-            (torch.randn(size, device=host.device), torch.empty(size, device=host.device))
+            (
+                torch.randn(size, device=device.torch_device),
+                torch.empty(size, device=device.torch_device),
+            )
             for _ in range(sets)
         ]
         return lambda call: move(*pairs[call % sets])
@@ -106,20 +109,20 @@ def copy_steps(host: Host, moved_bytes: int) -> dict[str, Callable[[], Step]]:
     }
 
 
-def measure_ceilings(host: Host, effort: Effort) -> Ceilings:
+def measure_ceilings(device: Device, effort: Effort) -> Ceilings:
     """What this card does at best, right now, on a large GEMM and a large copy."""
-    size, moved = (8192, 2**30) if host.device.type == "cuda" else (32, 2**16)
+    size, moved = (8192, 2**30) if device.torch_device.type == "cuda" else (32, 2**16)
 
     def gemm(dtype: torch.dtype) -> Step:
-        left, right, out = torch.randn(3, size, size, device=host.device, dtype=dtype)
+        left, right, out = torch.randn(3, size, size, device=device.torch_device, dtype=dtype)
         return lambda _: torch.matmul(left, right.T, out=out)
 
-    copies = {name: start() for name, start in copy_steps(host, moved).items()}
+    copies = {name: start() for name, start in copy_steps(device, moved).items()}
     steps = {name: gemm(dtype) for name, dtype in DTYPES.items()} | copies
     for step in steps.values():
         step(0)
     times = interleave(
-        {k: device_timer(host, step, 1, effort) for k, step in steps.items()}, effort
+        {k: device_timer(device, step, 1, effort) for k, step in steps.items()}, effort
     )
     return Ceilings(
         gemm_flops={name: 2 * size**3 / times[name].median for name in DTYPES},
@@ -127,9 +130,9 @@ def measure_ceilings(host: Host, effort: Effort) -> Ceilings:
     )
 
 
-def _calls(host: Host, step: Step, rotation: int, effort: Effort, most: int = 1000) -> int:
+def _calls(device: Device, step: Step, rotation: int, effort: Effort, most: int = 1000) -> int:
     """Whole turns of the rotation that fill about one sample."""
-    turn = host.wall_seconds(_loop(step, rotation))
+    turn = device.wall_seconds(_loop(step, rotation))
     return rotation * max(1, min(round(effort.sample_seconds / turn), most // rotation))
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from fusedformer.benchmarks.cases.model import OURS
-from fusedformer.benchmarks.records import CaseResult, Measurement, Run, Stage, Target
+from fusedformer.benchmarks.core.records import CaseResult, Measurement, Run, Stage, Target
+from fusedformer.benchmarks.core.spec import OURS
 
 STAGE_NAMES = {"forward": "forward", "backward": "backward", "training": "fwd+bwd"}
 

@@ -1,0 +1,1 @@
+"""What every benchmark is made of: its description, the device, timers and records."""
