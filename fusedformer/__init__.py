@@ -15,9 +15,10 @@ from fusedformer.kernels.attention.api import attention, attention_with_lse, var
 from fusedformer.kernels.attention.sdpa import scaled_dot_product_attention
 from fusedformer.kernels.loss.api import linear_cross_entropy, linear_smoothed_kl
 from fusedformer.kernels.norm.api import add_norm, layer_norm, rms_norm
+from fusedformer.kernels.offline import interpret
 from fusedformer.kernels.rope.api import rope, rope_qk
 from fusedformer.kernels.rope.tables import RopeTables
-from fusedformer.kernels.runtime.backend import FallbackWarning, interpret
+from fusedformer.kernels.runtime.fallback import FallbackWarning
 from fusedformer.transformer.modules.multihead import MultiheadAttention
 from fusedformer.transformer.modules.norm import LayerNorm, RMSNorm
 from fusedformer.transformer.modules.rotary import RotaryEmbedding
