@@ -6,7 +6,7 @@ FOLDERS = ("kernels", "transformer", "benchmarks")
 
 found = find_namespace_packages(
     include=[pattern for folder in FOLDERS for pattern in (folder, f"{folder}.*")],
-    exclude=["*.__pycache__", "benchmarks.results*"],
+    exclude=["*.__pycache__", "benchmarks.results*", "benchmarks.pytest_suite*"],
 )
 setup(
     packages=["fusedformer", "fusedformer.cli", *(f"fusedformer.{name}" for name in found)],
