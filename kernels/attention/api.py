@@ -47,7 +47,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[AttentionOption
         rope: Rotate `q` and `k` at their positions first.
         q_offset: Query `i` is at position `q_offset + i`, key `j` at `j`. An int or `[B]`.
         kv_lengths: `[B]`. Keys and values past it are never read.
-        window: `(behind, ahead)` in keys, the query's own not counted; `None` is unbounded.
+        window: `(left, right)` in keys, the query's own not counted; `None` is unbounded.
         softcap: Scores become `softcap * tanh(scores / softcap)`, before the bias.
         bias: Added to the scores; broadcasts like `mask`, and may hold -inf.
         alibi_slopes: `[H]` or `[B, H]`. Adds `-slope * |query position - key position|`.
@@ -92,7 +92,7 @@ def _padded_problem(
     p = _problem(
         q, k, v, q.shape[0], causal, scale, dropout_p, window, softcap, alibi_slopes, sinks
     )
-    banded = p.behind is not None or p.ahead is not None
+    banded = p.window_left is not None or p.window_right is not None
 
     if isinstance(q_offset, Tensor):
         lowest, highest = 1 - POSITION_LIMIT, POSITION_LIMIT - 1
@@ -113,7 +113,8 @@ def _padded_problem(
         p = p._replace(kv_lengths=checks.check_per_sample("kv_lengths", kv_lengths, q, 0, k_len))
     if mask is not None or bias is not None:
         p = p._replace(
-            mask=checks.check_pairs("mask", mask, q, k), bias=checks.check_pairs("bias", bias, q, k)
+            mask=checks.check_mask_or_bias("mask", mask, q, k),
+            bias=checks.check_mask_or_bias("bias", bias, q, k),
         )
     if blind_rows != "zeros":
         if blind_rows != "mean" or banded or not (bias is None and kv_lengths is None):
@@ -121,7 +122,7 @@ def _padded_problem(
                 "blind_rows must be 'zeros', or 'mean' without causal, window, kv_lengths and "
                 f"bias, got {blind_rows!r}. Put those restrictions into `mask`."
             )
-        p = p._replace(blind_mean=mask is not None)
+        p = p._replace(average_masked_rows=mask is not None)
     if rope is not None:
         p = _with_tables(p, rope, (p.offset + q_len, k_len))
     return p
@@ -163,20 +164,20 @@ def varlen_attention(
     The other options are those of `attention`, with positions counted in each sequence.
     """
     q, k, v = checks.check_inputs(q, k, v, "[tokens, heads, head_dim]")
-    q_ends = checks.check_boundaries("cu_seqlens_q", cu_seqlens_q, q, max_seqlen_q)
-    k_ends = checks.check_boundaries("cu_seqlens_k", cu_seqlens_k, k, max_seqlen_k)
+    q_ends = checks.check_cu_seqlens("cu_seqlens_q", cu_seqlens_q, q, max_seqlen_q)
+    k_ends = checks.check_cu_seqlens("cu_seqlens_k", cu_seqlens_k, k, max_seqlen_k)
     q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
     checks.check_shapes(q, k, v)
     samples = q_ends.shape[0] - 1
     p = _problem(q, k, v, samples, causal, scale, dropout_p, window, softcap, alibi_slopes, sinks)
-    banded = p.behind is not None or p.ahead is not None
+    banded = p.window_left is not None or p.window_right is not None
     if banded and align is None and (q.shape[2] != k.shape[2] or max_seqlen_q != max_seqlen_k):
         raise ValueError(checks.UNALIGNED_SEQUENCES)
     p = p._replace(
-        q_boundaries=q_ends,
-        k_boundaries=k_ends,
-        max_q=max_seqlen_q,
-        max_k=max_seqlen_k,
+        cu_seqlens_q=q_ends,
+        cu_seqlens_k=k_ends,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
         align=checks.check_alignment(align, banded, q_ends, k_ends),
     )
     if rope is not None:
@@ -199,7 +200,7 @@ def _problem(
 ) -> Problem:
     """The options that padded and packed sequences share."""
     check_probability(dropout_p)
-    behind, ahead = checks.check_band(causal, window)
+    window_left, window_right = checks.check_band(causal, window)
     scale, softcap = checks.check_numbers(scale, softcap)
     return Problem(
         q,
@@ -207,8 +208,8 @@ def _problem(
         v,
         sinks=checks.check_sinks(sinks, q),
         slopes=checks.check_slopes(alibi_slopes, samples, q),
-        behind=behind,
-        ahead=ahead,
+        window_left=window_left,
+        window_right=window_right,
         scale=scale,
         softcap=softcap,
         dropout_p=float(dropout_p),

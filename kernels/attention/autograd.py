@@ -7,12 +7,7 @@ from torch import Tensor
 
 from fusedformer.kernels.attention.launch_backward import allocate_backward, run_backward
 from fusedformer.kernels.attention.launch_forward import allocate_forward, run_forward
-from fusedformer.kernels.attention.problem import (
-    DIFFERENTIABLE,
-    SCHEMA,
-    TENSORS,
-    Problem,
-)
+from fusedformer.kernels.attention.problem import DIFFERENTIABLE, SCHEMA, TENSORS, Problem
 from fusedformer.kernels.common.dropout import dropout_factors
 from fusedformer.kernels.reference import attention as reference
 from fusedformer.kernels.rope.tables import RopeTables
@@ -25,7 +20,7 @@ def naive(p: Problem, with_lse: bool) -> tuple[Tensor, Tensor | None]:
     """The output and log-sum-exp of `p` by the naive formula. Packed sequences have no lse."""
     options: dict[str, Any] = {
         "scale": p.scale,
-        "window": (p.behind, p.ahead),
+        "window": (p.window_left, p.window_right),
         "softcap": p.softcap,
         "alibi_slopes": p.slopes,
         "sinks": p.sinks,
@@ -36,13 +31,13 @@ def naive(p: Problem, with_lse: bool) -> tuple[Tensor, Tensor | None]:
     if p.dropout_keys is not None:
         factors = dropout_factors(p.dropout_keys, p.longest[1], p.dropout_p)
         options["dropout_factors"] = factors.unflatten(0, p.q.shape[:3])
-    if p.q_boundaries is None or p.k_boundaries is None:
+    if p.cu_seqlens_q is None or p.cu_seqlens_k is None:
         options.update(
             mask=p.mask,
             bias=p.bias,
             q_offset=p.offset if p.offsets is None else p.offsets,
             kv_lengths=p.kv_lengths,
-            blind_rows="mean" if p.blind_mean else "zeros",
+            blind_rows="mean" if p.average_masked_rows else "zeros",
         )
         if with_lse:
             return reference.attention_with_lse(*p[:3], **options)
@@ -51,7 +46,15 @@ def naive(p: Problem, with_lse: bool) -> tuple[Tensor, Tensor | None]:
     if p.dropout_keys is not None:
         options["dropout_factors"] = options["dropout_factors"][0].transpose(0, 1)
     out = reference.varlen_attention(
-        q, k, v, p.q_boundaries, p.k_boundaries, p.max_q, p.max_k, align=p.align, **options
+        q,
+        k,
+        v,
+        p.cu_seqlens_q,
+        p.cu_seqlens_k,
+        p.max_seqlen_q,
+        p.max_seqlen_k,
+        align=p.align,
+        **options,
     )
     return out.transpose(0, 1)[None], None
 

@@ -14,9 +14,7 @@ from fusedformer.kernels.runtime.arguments import (
     check_supported,
     is_readable,
 )
-from fusedformer.kernels.runtime.backend import autocast_dtype, uses_kernels
-
-MAX_HEAD_DIM = 256
+from fusedformer.kernels.runtime.backend import MAX_HEAD_DIM, autocast_dtype, uses_kernels
 
 Window = tuple[int | None, int | None]
 
@@ -71,32 +69,36 @@ def check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
         )
 
 
-def check_pairs(name: str, pairs: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
+def check_mask_or_bias(
+    name: str, mask_or_bias: Tensor | None, q: Tensor, k: Tensor
+) -> Tensor | None:
     """A `mask` or `bias`, made four-dimensional."""
-    if pairs is None:
+    if mask_or_bias is None:
         return None
     if name == "bias":
-        check_floating(name, pairs)
-    elif not isinstance(pairs, Tensor) or pairs.dtype != torch.bool:
+        check_floating(name, mask_or_bias)
+    elif not isinstance(mask_or_bias, Tensor) or mask_or_bias.dtype != torch.bool:
         raise TypeError(
             f"mask must be a bool tensor, True where a key is visible, got "
-            f"{getattr(pairs, 'dtype', type(pairs).__name__)}. Use `mask != 0` for ones and "
-            "zeros, or pass an additive mask as `bias=`."
+            f"{getattr(mask_or_bias, 'dtype', type(mask_or_bias).__name__)}. Use `mask != 0` for "
+            "ones and zeros, or pass an additive mask as `bias=`."
         )
-    check_device(name, pairs, q.device)
+    check_device(name, mask_or_bias, q.device)
     full = (*q.shape[:3], k.shape[2])
-    if pairs.ndim < 4:
-        pairs = pairs[(None,) * (4 - pairs.ndim)]
-    if pairs.ndim > 4 or any(a != b and a != 1 for a, b in zip(pairs.shape, full, strict=True)):
+    if mask_or_bias.ndim < 4:
+        mask_or_bias = mask_or_bias[(None,) * (4 - mask_or_bias.ndim)]
+    if mask_or_bias.ndim > 4 or any(
+        a != b and a != 1 for a, b in zip(mask_or_bias.shape, full, strict=True)
+    ):
         raise ValueError(
             f"{name} must broadcast to [batch, heads, queries, keys] = {list(full)}, got "
-            f"{list(pairs.shape)}. For [batch, keys], pass {name}[:, None, None]."
+            f"{list(mask_or_bias.shape)}. For [batch, keys], pass {name}[:, None, None]."
         )
-    return pairs
+    return mask_or_bias
 
 
 def check_band(causal: bool, window: Window | None) -> Window:
-    """How many keys a query sees behind and ahead."""
+    """How many keys a query sees to the left and to the right."""
     if window is None:
         return None, 0 if causal else None
     if not (
@@ -105,11 +107,13 @@ def check_band(causal: bool, window: Window | None) -> Window:
         and all(side is None or (isinstance(side, int) and side >= 0) for side in window)
     ):
         raise ValueError(
-            f"window must be (behind, ahead), each a count of keys or None for unbounded, got "
+            f"window must be (left, right), each a count of keys or None for unbounded, got "
             f"{window!r}. A causal window of n keys is (n - 1, 0)."
         )
-    behind, ahead = (None if side is None else min(side, 2 * POSITION_LIMIT) for side in window)
-    return behind, 0 if causal else ahead
+    window_left, window_right = (
+        None if side is None else min(side, 2 * POSITION_LIMIT) for side in window
+    )
+    return window_left, 0 if causal else window_right
 
 
 def check_numbers(scale: float | None, softcap: float | None) -> tuple[float | None, float | None]:
@@ -166,29 +170,29 @@ def check_per_sample(name: str, values: Tensor, q: Tensor, lowest: int, highest:
     return values.contiguous()
 
 
-def check_boundaries(name: str, boundaries: Tensor, packed: Tensor, longest: int) -> Tensor:
-    check_indices(name, boundaries)
-    check_device(name, boundaries, packed.device)
-    if boundaries.ndim != 1 or boundaries.shape[0] < 2:
+def check_cu_seqlens(name: str, cu_seqlens: Tensor, packed: Tensor, longest: int) -> Tensor:
+    check_indices(name, cu_seqlens)
+    check_device(name, cu_seqlens, packed.device)
+    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] < 2:
         raise ValueError(
             f"{name} must list where each sequence starts and where the last one ends, as in "
-            f"[0, 4, 9], got shape {list(boundaries.shape)}."
+            f"[0, 4, 9], got shape {list(cu_seqlens.shape)}."
         )
     if not isinstance(longest, int | torch.SymInt) or not 0 <= longest < POSITION_LIMIT:
         raise ValueError(f"max_seqlen must be a Python int from 0 up, got {longest!r}.")
-    if _on_host(boundaries):
-        lengths = boundaries.diff()
-        if boundaries[0] < 0 or lengths.min() < 0 or boundaries[-1] > packed.shape[0]:
+    if _on_host(cu_seqlens):
+        lengths = cu_seqlens.diff()
+        if cu_seqlens[0] < 0 or lengths.min() < 0 or cu_seqlens[-1] > packed.shape[0]:
             raise ValueError(
                 f"{name} must not decrease, and must stay within the {packed.shape[0]} tokens, "
-                f"got {boundaries}."
+                f"got {cu_seqlens}."
             )
         if lengths.max() > longest:
             raise ValueError(
                 f"{name} holds a sequence of {int(lengths.max())} tokens, but its max_seqlen is "
                 f"{longest}. Pass the longest length."
             )
-    return boundaries.contiguous()
+    return cu_seqlens.contiguous()
 
 
 def check_alignment(align: str | None, needed: bool, q_ends: Tensor, k_ends: Tensor) -> str | None:

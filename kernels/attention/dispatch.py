@@ -1,4 +1,4 @@
-"""What runs ahead of the attention op: dropout's draw, mask summaries, and rotating the keys.
+"""What runs ahead of the attention op: dropout's draw, block masks, and rotating the keys.
 
 These are ops of their own, so the compiler and checkpointing see the draw, and a compiled model
 summarises a mask once for all its layers.
@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.attention.autograd import attention_op, naive
-from fusedformer.kernels.attention.device.block_mask import summarise
+from fusedformer.kernels.attention.device.block_mask import build_block_mask
 from fusedformer.kernels.attention.device.loads import padded_width
 from fusedformer.kernels.attention.heuristics import SHORT
-from fusedformer.kernels.attention.plan import heads_inside_rows
+from fusedformer.kernels.attention.kernel_call import heads_inside_rows
 from fusedformer.kernels.attention.problem import Problem
 from fusedformer.kernels.common.dropout import draw_keys
-from fusedformer.kernels.reference.attention import token_places
+from fusedformer.kernels.common.varlen import token_places
 from fusedformer.kernels.rope.api import rope
 from fusedformer.kernels.rope.rotation import rotates_in_tile
 from fusedformer.kernels.runtime.backend import uses_kernels
@@ -30,7 +30,7 @@ def solve(p: Problem, with_lse: bool = False) -> tuple[Tensor, Tensor | None]:
     if p.cos is not None and p.sin is not None:
         p = _with_rotation(p, p.cos, p.sin)
     if p.mask is not None or p.bias is not None:
-        p = _with_summaries(p)
+        p = _with_block_masks(p)
     if p.dropout_p:
         batch, heads, rows, _ = p.q.shape
         keys = draw_keys(batch * heads * rows, p.longest[1], p.q.device)
@@ -52,29 +52,29 @@ def _trains(tensor: Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
-def _compact(pairs: Tensor) -> Tensor:
+def _compact(mask_or_bias: Tensor) -> Tensor:
     """Undo `expand`, so that each value is summarised once."""
     for axis in range(4):
-        if pairs.stride(axis) == 0 and pairs.shape[axis] > 1:
-            pairs = pairs.narrow(axis, 0, 1)
-    return pairs
+        if mask_or_bias.stride(axis) == 0 and mask_or_bias.shape[axis] > 1:
+            mask_or_bias = mask_or_bias.narrow(axis, 0, 1)
+    return mask_or_bias
 
 
-def _with_summaries(p: Problem) -> Problem:
+def _with_block_masks(p: Problem) -> Problem:
     k_len = p.k.shape[2]
     if _is_short(k_len):
         return p
     if p.mask is not None:
-        p = p._replace(mask_summary=summarise(_compact(p.mask), k_len, p.blind_mean))
+        p = p._replace(block_mask=build_block_mask(_compact(p.mask), k_len, p.average_masked_rows))
     # A bias that is learnt is dense. Any other may well be a float mask.
     if p.bias is not None and not p.bias.requires_grad:
-        p = p._replace(bias_summary=summarise(_compact(p.bias), k_len, False))
+        p = p._replace(bias_block_mask=build_block_mask(_compact(p.bias), k_len, False))
     return p
 
 
 def _with_rotation(p: Problem, cos: Tensor, sin: Tensor) -> Problem:
     """Rotate inside the kernels wherever a tile is loaded once or twice, else ahead of them."""
-    packed = p.q_boundaries is not None
+    packed = p.cu_seqlens_q is not None
     inside = rotates_in_tile(cos.shape[-1], padded_width(p.q.shape[3]), p.interleaved)
     if inside and not (_trains(cos) or _trains(sin)):
         if _is_short(p.longest[0]):
@@ -93,10 +93,10 @@ def _with_rotation(p: Problem, cos: Tensor, sin: Tensor) -> Problem:
 
 def _positions(p: Problem) -> tuple[Tensor, Tensor | None]:
     q_len = p.q.shape[2]
-    if p.q_boundaries is None or p.k_boundaries is None:
+    if p.cu_seqlens_q is None or p.cu_seqlens_k is None:
         positions = torch.arange(p.offset, p.offset + q_len, device=p.q.device)
         return (positions if p.offsets is None else positions + p.offsets[:, None]), None
-    sequence, positions, used = token_places(p.q_boundaries, q_len)
+    sequence, positions, used = token_places(p.cu_seqlens_q, q_len)
     if p.align == "bottom_right":
-        positions = positions + (p.k_boundaries.diff() - p.q_boundaries.diff())[sequence] * used
-    return positions, token_places(p.k_boundaries, p.k.shape[2])[1]
+        positions = positions + (p.cu_seqlens_k.diff() - p.cu_seqlens_q.diff())[sequence] * used
+    return positions, token_places(p.cu_seqlens_k, p.k.shape[2])[1]

@@ -8,7 +8,7 @@ from fusedformer.kernels.runtime.backend import SHARED_MEMORY
 from fusedformer.kernels.runtime.language import triton
 from fusedformer.kernels.tiles import Tiles, Tunable
 
-SHORT = 128  # Up to here a sequence is one or two tiles, and a mask summary cannot pay.
+SHORT = 128  # Up to here a sequence is one or two tiles, and a block mask cannot pay.
 FEW_QUERIES = 16  # Up to here the forward kernel decodes.
 LONG = 4096
 
@@ -28,13 +28,13 @@ class Variant(NamedTuple):
     queries: int  # Length classes. When decoding, the class of the stacked rows.
     keys: int
     banded: bool
-    pair_bytes: int  # Of mask and bias, per query and key.
+    mask_bytes: int  # Of mask and bias, per query and key.
     extras: bool  # Dropout, a soft cap or slopes: they cost registers.
     rotated: bool
 
     def __str__(self) -> str:
         flags = ["banded"] * self.banded + ["extras"] * self.extras + ["rope"] * self.rotated
-        sizes = f"d{self.dim} q{self.queries} k{self.keys} pair{self.pair_bytes}"
+        sizes = f"d{self.dim} q{self.queries} k{self.keys} pair{self.mask_bytes}"
         return " ".join([self.precision, sizes, *flags])
 
 
@@ -44,17 +44,17 @@ def is_wide(variant: Variant) -> bool:
 
 
 def _shared_bytes(kernel: str, architecture: int, variant: Variant, tiles: Tiles) -> int:
-    """An estimate from compiled kernels. Where it falls short, `Plan.launch` drops stages."""
+    """An estimate from compiled kernels. Where it falls short, `KernelCall.launch` drops stages."""
     own, streamed = tiles[:2] if kernel not in ("keys", "short") else tiles[1::-1]
     half = variant.precision == "half"
     # Bytes per row as it is loaded, and as the tensor cores read it: fp32 in three bfloat16 parts.
     loaded = variant.dim * (2 if half else 4)
     operand = variant.dim * 6 if variant.precision == "fp32" else loaded
     held = own * (1 if kernel in ("forward", "decode") else 2)
-    pairs = own * streamed
+    scores = own * streamed
     if kernel == "bias":
         held, streamed = 0, own + streamed
-    step = max(tiles.stages - 1, 1) * (2 * streamed * loaded + pairs * variant.pair_bytes)
+    step = max(tiles.stages - 1, 1) * (2 * streamed * loaded + scores * variant.mask_bytes)
     if architecture in (90, 100) and own >= 64:
         # These tensor cores read shared memory, which takes another buffer, or converted copies.
         step += 2 * streamed * operand * (2 if variant.precision == "tf32" else 1)
@@ -64,12 +64,12 @@ def _shared_bytes(kernel: str, architecture: int, variant: Variant, tiles: Tiles
     # Changes of layout pass through shared memory too.
     scratch = 0
     if (
-        variant.pair_bytes
+        variant.mask_bytes
         or own < 64
         or kernel in ("short", "bias", "decode")
         or architecture == 100
     ):
-        scratch = pairs * (4 if half else 12)
+        scratch = scores * (4 if half else 12)
     if kernel == "short":
         scratch += own * operand + streamed * variant.dim * 4
     if variant.rotated:
@@ -84,7 +84,7 @@ def _capped(tiles: Tiles, field: str, most: int) -> Tiles:
 
 
 def _shrink(kernel: str, architecture: int, variant: Variant, tiles: Tiles) -> Tiles:
-    """Give up stages, then size, until `tiles` fit the card's shared memory."""
+    """Give up stages, then size, until `tiles` fit the GPU's shared memory."""
     limit = SHARED_MEMORY.get(architecture, min(SHARED_MEMORY.values()))
     own, streamed = ("columns", "rows") if kernel in ("keys", "short") else ("rows", "columns")
     steps = [("stages", 2), (streamed, 32), (own, 64), (streamed, 16), ("stages", 1)]
@@ -133,14 +133,14 @@ def _preferred(kernel: str, architecture: int, variant: Variant) -> Tiles:
     entries = table[kernel, "half" if half else "full"]
     tiles = next(Tiles(*entry[1:]) for entry in entries if variant.dim <= entry[0])
     if kernel != "keys" and half:
-        busy = variant.extras or variant.rotated or variant.pair_bytes
+        busy = variant.extras or variant.rotated or variant.mask_bytes
         if variant.keys <= SHORT or (busy and variant.dim <= 64):
             # Several small programs per multiprocessor overlap each other's waits; eight warps
             # with this many registers would be alone on it.
             return tiles._replace(rows=min(tiles.rows, 64), warps=4)
-        if kernel == "queries" and variant.extras and variant.pair_bytes:
+        if kernel == "queries" and variant.extras and variant.mask_bytes:
             return tiles._replace(columns=min(tiles.columns, 32))
-    elif half and variant.dim == 128 and variant.extras and variant.pair_bytes:
+    elif half and variant.dim == 128 and variant.extras and variant.mask_bytes:
         if tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9):
             return tiles._replace(rows=16)  # These releases spill at 32.
     return tiles

@@ -5,11 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attention import heuristics as tile_table
+from fusedformer.kernels.attention import heuristics
 from fusedformer.kernels.attention.device.gradients import RowBuffers
-from fusedformer.kernels.attention.device.loads import ABSENT, Source, operand
+from fusedformer.kernels.attention.device.loads import ABSENT, Operand, tensor_ref
 from fusedformer.kernels.attention.hopper import selection as hopper
-from fusedformer.kernels.attention.plan import Plan, broadcast, empty_like_heads, plain
+from fusedformer.kernels.attention.kernel_call import (
+    KernelCall,
+    broadcast,
+    empty_like_heads,
+    operand,
+)
 from fusedformer.kernels.attention.portable.backward import (
     attention_backward_keys,
     attention_backward_queries,
@@ -55,100 +60,102 @@ def run_backward(
     may_share: bool = False,
 ) -> list[Tensor]:
     """The gradients of `allocate_backward`. A registered op's results may not share memory."""
-    plan = Plan(problem)
+    call = KernelCall(problem)
     gradients = _joined_gradients(*problem[:3]) if may_share else []
     gradients = gradients or allocate_backward(problem, needs_bias, needs_sinks)
     dq, dk, dv = gradients[:3]
     if d_out.stride(3) != 1:
         # Each of its tiles is read many times, and these would be read element by element.
         d_out = d_out.contiguous()
-    one_tile = tile_table.fits_one_tile(plan.architecture, plan.variant)
+    one_tile = heuristics.fits_one_tile(call.architecture, call.variant)
 
     whole_bias, summed_bias = None, None
     if needs_bias:
         d_bias = gradients[3]
-        if d_bias.shape != (*lse.shape, plan.k_rows):
+        if d_bias.shape != (*lse.shape, call.k_rows):
             summed_bias = d_bias
         else:
-            skips = plan.variant.banded or problem.kv_lengths is not None
-            skips = skips or plan.runs(plan.max_k) == "summary"
+            skips = call.variant.banded or problem.kv_lengths is not None
+            skips = skips or call.runs(call.max_seqlen_k) == "block_mask"
             whole_bias = strided(d_bias.zero_() if skips and not one_tile else d_bias)
     delta = None
     if not one_tile or summed_bias is not None or needs_sinks:
         delta = torch.empty_like(lse)
     buffers = RowBuffers(saved, None if d_lse is None else d_lse.contiguous(), delta)
 
-    incoming = plain(d_out)
-    dq_target = Source(operand(dq), plan.angles)
-    targets = (Source(operand(dk), plan.angles), plain(dv))
-    q = plan.q
+    incoming = operand(d_out)
+    dq_target = Operand(tensor_ref(dq), call.angles)
+    targets = (Operand(tensor_ref(dk), call.angles), operand(dv))
+    q = call.q
     if one_tile:
-        _keys_pass(plan, (q, plan.k, plan.v, incoming, dq_target, *targets, whole_bias, buffers))
-    elif not hopper.try_backward(plan, out, d_out, buffers, gradients):
-        rotated_q = ABSENT if plan.angles is None else plain(torch.empty_like(dq))
-        inputs = (q, plan.k, plan.v, plain(out), incoming)
-        _queries_pass(plan, (*inputs, dq_target, rotated_q, whole_bias, buffers))
+        _keys_pass(call, (q, call.k, call.v, incoming, dq_target, *targets, whole_bias, buffers))
+    elif not hopper.try_backward(call, out, d_out, buffers, gradients):
+        rotated_q = ABSENT if call.angles is None else operand(torch.empty_like(dq))
+        inputs = (q, call.k, call.v, operand(out), incoming)
+        _queries_pass(call, (*inputs, dq_target, rotated_q, whole_bias, buffers))
         q = q if rotated_q is ABSENT else rotated_q
         apart = [(targets[0], ABSENT), (ABSENT, targets[1])]
-        for wanted in apart if tile_table.is_wide(plan.variant) else [targets]:
-            _keys_pass(plan, (q, plan.k, plan.v, incoming, ABSENT, *wanted, None, buffers))
-    plan.fill_unused(dq, dk, dv)
+        for wanted in apart if heuristics.is_wide(call.variant) else [targets]:
+            _keys_pass(call, (q, call.k, call.v, incoming, ABSENT, *wanted, None, buffers))
+    call.varlen_fill(dq, dk, dv)
 
     if summed_bias is not None:
-        _bias_pass(plan, (q, plan.k, plan.v, incoming), summed_bias, buffers)
+        _bias_pass(call, (q, call.k, call.v, incoming), summed_bias, buffers)
     if needs_sinks and delta is not None:
         gradients[-1].copy_(_sinks_gradient(problem, lse, delta))
     return gradients
 
 
-def _queries_pass(plan: Plan, tensors: tuple[object, ...]) -> None:
-    tiles = tile_table.BACKWARD_QUERIES.tiles(plan.architecture, plan.variant)
-    count = ceil_div(plan.max_q, tiles.rows)
-    plan.launch(
+def _queries_pass(call: KernelCall, tensors: tuple[object, ...]) -> None:
+    tiles = heuristics.BACKWARD_QUERIES.tiles(call.architecture, call.variant)
+    count = ceil_div(call.max_seqlen_q, tiles.rows)
+    call.launch(
         attention_backward_queries,
-        (plan.problem.samples * plan.heads * count,),
+        (call.problem.samples * call.heads * count,),
         tiles,
-        *(*tensors, plan.batch, plan.rules, *plan.sizes(count)),
-        RUNS=plan.runs(plan.max_k),
+        *(*tensors, call.batch, call.scoring, *call.sizes(count)),
+        RUNS=call.runs(call.max_seqlen_k),
     )
 
 
-def _keys_pass(plan: Plan, tensors: tuple[object, ...]) -> None:
-    if tile_table.fits_one_tile(plan.architecture, plan.variant):
-        tiles = tile_table.BACKWARD_SHORT.tiles(plan.architecture, plan.variant)
-        tiles, count, runs = tiles._replace(columns=plan.variant.keys), 1, "single"
+def _keys_pass(call: KernelCall, tensors: tuple[object, ...]) -> None:
+    if heuristics.fits_one_tile(call.architecture, call.variant):
+        tiles = heuristics.BACKWARD_SHORT.tiles(call.architecture, call.variant)
+        tiles, count, runs = tiles._replace(columns=call.variant.keys), 1, "single"
     else:
-        tiles = tile_table.BACKWARD_KEYS.tiles(plan.architecture, plan.variant)
-        count, runs = ceil_div(plan.max_k, tiles.columns), plan.runs(plan.max_q)
-    plan.launch(
+        tiles = heuristics.BACKWARD_KEYS.tiles(call.architecture, call.variant)
+        count, runs = ceil_div(call.max_seqlen_k, tiles.columns), call.runs(call.max_seqlen_q)
+    call.launch(
         attention_backward_keys,
-        (plan.problem.samples * plan.kv_heads * count,),
+        (call.problem.samples * call.kv_heads * count,),
         tiles,
-        *(*tensors, plan.batch, plan.rules, *plan.sizes(count)),
+        *(*tensors, call.batch, call.scoring, *call.sizes(count)),
         RUNS=runs,
     )
 
 
-def _bias_pass(plan: Plan, inputs: tuple[Source, ...], d_bias: Tensor, buffers: RowBuffers) -> None:
-    tiles = tile_table.BACKWARD_BIAS.tiles(plan.architecture, plan.variant)
-    full = (plan.problem.samples, plan.heads, plan.q_rows, plan.k_rows)
+def _bias_pass(
+    call: KernelCall, inputs: tuple[Operand, ...], d_bias: Tensor, buffers: RowBuffers
+) -> None:
+    tiles = heuristics.BACKWARD_BIAS.tiles(call.architecture, call.variant)
+    full = (call.problem.samples, call.heads, call.q_rows, call.k_rows)
     if 0 in full:
         d_bias.zero_()
         return
     target = d_bias
     if d_bias.shape[2:] != full[2:]:
-        # A bias that is one row or column has too few tiles to fill the card. Keeping samples and
+        # A bias that is one row or column has too few tiles to fill the GPU. Keeping samples and
         # heads apart gives more programs, and still takes only linear memory.
         target = d_bias.new_empty((*full[:2], *d_bias.shape[2:]), dtype=torch.float32)
-    counts = (*full[:2], ceil_div(plan.q_rows, tiles.rows), ceil_div(plan.k_rows, tiles.columns))
+    counts = (*full[:2], ceil_div(call.q_rows, tiles.rows), ceil_div(call.k_rows, tiles.columns))
     summed = [own != size for own, size in zip(target.shape, full, strict=True)]
     steps = math.prod(count for count, is_summed in zip(counts, summed, strict=True) if is_summed)
-    plan.launch(
+    call.launch(
         attention_backward_bias,
         (math.prod(counts) // steps,),
         tiles,
-        *(*inputs, broadcast(target), buffers, plan.batch, plan.rules),
-        *(full[0], plan.q_rows, plan.k_rows, plan.problem.offset, steps),
+        *(*inputs, broadcast(target), buffers, call.batch, call.scoring),
+        *(full[0], call.q_rows, call.k_rows, call.problem.offset, steps),
         **dict(zip(("SUM_SAMPLES", "SUM_HEADS", "SUM_QUERIES", "SUM_KEYS"), summed, strict=True)),
     )
     if target is not d_bias:
@@ -160,7 +167,7 @@ def _sinks_gradient(problem: Problem, lse: Tensor, delta: Tensor) -> Tensor:
     assert problem.sinks is not None
     terms = (problem.sinks[:, None] - lse).exp_().mul_(delta)
     counted = lse != -torch.inf
-    if problem.q_boundaries is not None:
+    if problem.cu_seqlens_q is not None:
         rows = torch.arange(lse.shape[2], device=lse.device)
-        counted &= (rows >= problem.q_boundaries[0]) & (rows < problem.q_boundaries[-1])
+        counted &= (rows >= problem.cu_seqlens_q[0]) & (rows < problem.cu_seqlens_q[-1])
     return -terms.where(counted, 0.0).sum((0, 2))

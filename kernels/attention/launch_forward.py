@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attention import heuristics as tile_table
+from fusedformer.kernels.attention import heuristics
 from fusedformer.kernels.attention.device.loads import padded_width
-from fusedformer.kernels.attention.device.softmax import Statistics
+from fusedformer.kernels.attention.device.softmax import SoftmaxStats
 from fusedformer.kernels.attention.hopper import selection as hopper
-from fusedformer.kernels.attention.plan import Plan, empty_like_heads, plain
+from fusedformer.kernels.attention.kernel_call import KernelCall, empty_like_heads, operand
 from fusedformer.kernels.attention.portable.forward import (
-    Partials,
+    SplitPartials,
     attention_forward,
     attention_merge_splits,
 )
@@ -28,80 +28,80 @@ def allocate_forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
     return (
         empty_like_heads(q, problem.v.shape[3]),
         q.new_empty(rows, dtype=torch.float32),
-        q.new_empty((*rows, 1 if problem.folded else 2), dtype=torch.float32),
+        q.new_empty((*rows, 1 if problem.defers_scale else 2), dtype=torch.float32),
     )
 
 
 def run_forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
     out, lse, saved = allocate_forward(problem)
-    statistics = Statistics(saved, lse, problem.sinks)
-    if problem.longest[0] <= tile_table.FEW_QUERIES:
-        plan = Plan(_without_summaries_by_head(problem))
-        _decode(plan, out, statistics)
+    stats = SoftmaxStats(saved, lse, problem.sinks)
+    if problem.longest[0] <= heuristics.FEW_QUERIES:
+        call = KernelCall(_without_block_masks_by_head(problem))
+        _decode(call, out, stats)
     else:
-        plan = Plan(problem)
-        if not hopper.try_forward(plan, out, statistics):
-            _attend(plan, out, statistics)
-    plan.fill_unused(out)
+        call = KernelCall(problem)
+        if not hopper.try_forward(call, out, stats):
+            _attend(call, out, stats)
+    call.varlen_fill(out)
     return out, lse, saved
 
 
-def _attend(plan: Plan, out: Tensor, statistics: Statistics) -> None:
-    tiles = tile_table.FORWARD.tiles(plan.architecture, plan.variant)
-    count = ceil_div(plan.max_q, tiles.rows)
-    plan.launch(
+def _attend(call: KernelCall, out: Tensor, stats: SoftmaxStats) -> None:
+    tiles = heuristics.FORWARD.tiles(call.architecture, call.variant)
+    count = ceil_div(call.max_seqlen_q, tiles.rows)
+    call.launch(
         attention_forward,
-        (plan.problem.samples * plan.heads * count,),
+        (call.problem.samples * call.heads * count,),
         tiles,
-        *(plan.q, plan.k, plan.v, plain(out), statistics, None, plan.batch, plan.rules),
-        *plan.sizes(count),
-        RUNS=plan.runs(plan.max_k),
-        STACKED=False,
+        *(call.q, call.k, call.v, operand(out), stats, None, call.batch, call.scoring),
+        *call.sizes(count),
+        RUNS=call.runs(call.max_seqlen_k),
+        PACK_GQA=False,
     )
 
 
-def _without_summaries_by_head(problem: Problem) -> Problem:
-    """A decoding tile holds several heads, so it cannot follow one head's summary."""
-    if problem.mask_summary is not None and problem.mask_summary.shape[1] > 1:
-        problem = problem._replace(mask_summary=None)
-    if problem.bias_summary is not None and problem.bias_summary.shape[1] > 1:
-        problem = problem._replace(bias_summary=None)
+def _without_block_masks_by_head(problem: Problem) -> Problem:
+    """A decoding tile holds several heads, so it cannot follow one head's block mask."""
+    if problem.block_mask is not None and problem.block_mask.shape[1] > 1:
+        problem = problem._replace(block_mask=None)
+    if problem.bias_block_mask is not None and problem.bias_block_mask.shape[1] > 1:
+        problem = problem._replace(bias_block_mask=None)
     return problem
 
 
-def _decode(plan: Plan, out: Tensor, statistics: Statistics) -> None:
-    """Few queries: stack each group of heads in a tile, and split the keys to fill the card."""
-    stacked = plan.max_q * plan.group
-    variant = plan.variant._replace(queries=tile_table.length_class(min(stacked, 64)))
-    tiles = tile_table.DECODE.tiles(plan.architecture, variant)
-    count = ceil_div(stacked, tiles.rows)
-    programs = plan.problem.samples * plan.kv_heads * count
-    room = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(plan.device) // max(programs, 1)
-    splits = max(min(room, plan.max_k // _KEYS_PER_SPLIT), 1)
+def _decode(call: KernelCall, out: Tensor, stats: SoftmaxStats) -> None:
+    """Few queries: stack each group of heads in a tile, and split the keys to fill the GPU."""
+    packed_rows = call.max_seqlen_q * call.group
+    variant = call.variant._replace(queries=heuristics.length_class(min(packed_rows, 64)))
+    tiles = heuristics.DECODE.tiles(call.architecture, variant)
+    count = ceil_div(packed_rows, tiles.rows)
+    programs = call.problem.samples * call.kv_heads * count
+    room = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(call.device) // max(programs, 1)
+    splits = max(min(room, call.max_seqlen_k // _KEYS_PER_SPLIT), 1)
     partials = None
     if splits > 1:
-        slots = (statistics.lse.numel(), splits)
-        partials = Partials(
-            statistics.lse.new_empty((*slots, 2)),
-            statistics.lse.new_empty((*slots, padded_width(plan.value_dim))),
+        slots = (stats.lse.numel(), splits)
+        partials = SplitPartials(
+            stats.lse.new_empty((*slots, 2)),
+            stats.lse.new_empty((*slots, padded_width(call.value_dim))),
         )
-    shared = (plain(out), statistics, partials, plan.batch, plan.rules)
-    plan.launch(
+    common = (operand(out), stats, partials, call.batch, call.scoring)
+    call.launch(
         attention_forward,
         (programs, splits),
         tiles,
-        *(plan.q, plan.k, plan.v, *shared, *plan.sizes(count)),
-        RUNS=plan.runs(plan.max_k),
-        STACKED=True,
+        *(call.q, call.k, call.v, *common, *call.sizes(count)),
+        RUNS=call.runs(call.max_seqlen_k),
+        PACK_GQA=True,
     )
     if partials is not None:
         # Rows are merged by their place in the buffers, whatever sequence they belong to.
-        rows = plan.batch._replace(offsets=None, kv_lengths=None, packing=None)
+        rows = call.batch._replace(offsets=None, kv_lengths=None, varlen=None)
         launch(
             attention_merge_splits,
-            (statistics.lse.numel(),),
-            plan.device,
-            *(*shared[:3], rows, plan.rules, plan.q_rows, splits),
-            VALUE_DIM=plan.value_dim,
+            (stats.lse.numel(),),
+            call.device,
+            *(*common[:3], rows, call.scoring, call.q_rows, splits),
+            HEAD_DIM_V=call.value_dim,
             STEP=32,
         )

@@ -5,9 +5,12 @@ from typing import NamedTuple, get_type_hints
 import torch
 from torch import Tensor
 
+# The score of a masked pair under `blind_rows="mean"`, as in the Annotated Transformer.
+MASKED_SCORE = -1e9
+
 
 class Problem(NamedTuple):
-    """Tensors are `[B, H, L, D]`. Packed sequences are one batch element, with boundaries."""
+    """Tensors are `[B, H, L, D]`. Packed sequences are one batch element, with `cu_seqlens`."""
 
     # The differentiable inputs come first.
     q: Tensor
@@ -17,8 +20,8 @@ class Problem(NamedTuple):
     sinks: Tensor | None = None
 
     mask: Tensor | None = None
-    mask_summary: Tensor | None = None
-    bias_summary: Tensor | None = None
+    block_mask: Tensor | None = None
+    bias_block_mask: Tensor | None = None
     slopes: Tensor | None = None  # `[samples or 1, H]`
     dropout_keys: Tensor | None = None
     cos: Tensor | None = None
@@ -26,47 +29,47 @@ class Problem(NamedTuple):
     rotated_k: Tensor | None = None  # If absent, the kernels rotate each key tile they load.
     offsets: Tensor | None = None
     kv_lengths: Tensor | None = None
-    q_boundaries: Tensor | None = None
-    k_boundaries: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
 
-    max_q: int = 0  # The longest packed sequences.
-    max_k: int = 0
+    max_seqlen_q: int = 0  # The longest packed sequences.
+    max_seqlen_k: int = 0
     align: str | None = None
     offset: int = 0
-    behind: int | None = None
-    ahead: int | None = None
+    window_left: int | None = None
+    window_right: int | None = None
     scale: float | None = None
     softcap: float | None = None
     dropout_p: float = 0.0
     interleaved: bool = False
-    blind_mean: bool = False
+    average_masked_rows: bool = False
 
     @property
     def samples(self) -> int:
-        return self.q.shape[0] if self.q_boundaries is None else self.q_boundaries.shape[0] - 1
+        return self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
 
     @property
     def longest(self) -> tuple[int, int]:
         """The most queries and keys that one sample can have."""
-        if self.q_boundaries is None:
+        if self.cu_seqlens_q is None:
             return self.q.shape[2], self.k.shape[2]
-        return self.max_q, self.max_k
+        return self.max_seqlen_q, self.max_seqlen_k
 
     @property
-    def folded(self) -> bool:
+    def defers_scale(self) -> bool:
         """Whether the scale can be folded into the exponential: see `softmax.py`."""
         return (
             self.q.dtype != torch.float32
             and self.bias is None
             and self.slopes is None
             and self.softcap is None
-            and not self.blind_mean
+            and not self.average_masked_rows
             and (self.scale is None or self.scale > 1e-30)
         )
 
 
 DIFFERENTIABLE = Problem._fields.index("mask")
-TENSORS = Problem._fields.index("max_q")
+TENSORS = Problem._fields.index("max_seqlen_q")
 
 _SCHEMA_TYPES: dict[object, str] = {
     Tensor: "Tensor",

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.reference.activation import survivor_scale
 from fusedformer.kernels.runtime.language import tl, triton
 
 _LOWEST = -(2**31)
@@ -33,6 +32,11 @@ class RowKeys(NamedTuple):
 def check_probability(p: float) -> None:
     if not 0.0 <= p <= 1.0:
         raise ValueError(f"dropout_p must be between 0 and 1, got {p}")
+
+
+def survivor_scale(p: float) -> float:
+    """What dropout multiplies the elements that it keeps by."""
+    return 1.0 / (1.0 - p) if p < 1.0 else 0.0
 
 
 def _padded(columns: int) -> int:

@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedformer.kernels.common.varlen import token_places
 from fusedformer.kernels.reference.rope import rope as rotate
 from fusedformer.kernels.rope.tables import RopeTables
 
-# What the Annotated Transformer puts in place of a hidden score.
-HIDDEN_SCORE = -1e9
+# What the Annotated Transformer puts in place of a masked score.
+MASKED_SCORE = -1e9
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -24,8 +25,12 @@ def attention_with_lse(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple
     It also takes `dropout_factors`, `[B, H, Lq, Lk]`, to multiply by in place of a random draw.
     """
     scores = logits(q, k, **options)
-    blind = scores.isneginf().all(-1)
-    lse = scores.masked_fill(blind[..., None], 0.0).logsumexp(-1).masked_fill(blind, -torch.inf)
+    fully_masked = scores.isneginf().all(-1)
+    lse = (
+        scores.masked_fill(fully_masked[..., None], 0.0)
+        .logsumexp(-1)
+        .masked_fill(fully_masked, -torch.inf)
+    )
     return _weighted_values(scores, v, **options), lse
 
 
@@ -80,23 +85,23 @@ def logits(
     if bias is not None:
         scores = scores + bias.to(scores.dtype)
 
-    behind, ahead = window or (None, None)
-    ahead = 0 if causal else ahead
+    left, right = window or (None, None)
+    right = 0 if causal else right
     hidden = []
-    if alibi_slopes is not None or behind is not None or ahead is not None:
+    if alibi_slopes is not None or left is not None or right is not None:
         distance = keys - positions[:, None, :, None]
         if alibi_slopes is not None:
             scores = scores - alibi_slopes[..., None, None].to(scores.dtype) * distance.abs()
-        if behind is not None:
-            hidden.append(distance < -behind)
-        if ahead is not None:
-            hidden.append(distance > ahead)
+        if left is not None:
+            hidden.append(distance < -left)
+        if right is not None:
+            hidden.append(distance > right)
     if mask is not None:
         hidden.append(~mask)
     if kv_lengths is not None:
         hidden.append(keys >= kv_lengths[:, None, None, None])
     for where in hidden:
-        scores = scores.masked_fill(where, HIDDEN_SCORE if blind_rows == "mean" else -torch.inf)
+        scores = scores.masked_fill(where, MASKED_SCORE if blind_rows == "mean" else -torch.inf)
 
     if kv_lengths is not None:
         impossible = (kv_lengths < 0) | (kv_lengths > k_len)
@@ -109,8 +114,8 @@ def logits(
 
 def probabilities(scores: Tensor) -> Tensor:
     """The softmax of `logits`, with zeros in a row that sees nothing."""
-    blind = scores.isneginf().all(-1, keepdim=True)
-    return scores.masked_fill(blind, 0.0).softmax(-1).masked_fill(blind, 0.0)
+    fully_masked = scores.isneginf().all(-1, keepdim=True)
+    return scores.masked_fill(fully_masked, 0.0).softmax(-1).masked_fill(fully_masked, 0.0)
 
 
 def _weighted_values(
@@ -130,20 +135,12 @@ def _weighted_values(
     return weights.to(v.dtype) @ _repeat_heads(_trim(v, kv_lengths), scores.shape[1])
 
 
-def _unpack(packed: Tensor, boundaries: Tensor, longest: int) -> Tensor:
+def _unpack(packed: Tensor, cu_seqlens: Tensor, longest: int) -> Tensor:
     """`[tokens, H, X]` to `[sequences, H, longest, X]`, padded with zeros."""
     tokens = packed.shape[0]
-    rows = boundaries[:-1, None] + torch.arange(longest, device=packed.device)
-    rows = torch.where(rows < boundaries[1:, None], rows, tokens).clamp(0, tokens)
+    rows = cu_seqlens[:-1, None] + torch.arange(longest, device=packed.device)
+    rows = torch.where(rows < cu_seqlens[1:, None], rows, tokens).clamp(0, tokens)
     return F.pad(packed, (0, 0, 0, 0, 0, 1))[rows].transpose(1, 2)
-
-
-def token_places(boundaries: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each packed token's sequence, its index there, and whether it belongs to one at all."""
-    rows = torch.arange(tokens, device=boundaries.device, dtype=boundaries.dtype)
-    sequence = torch.searchsorted(boundaries[1:-1].contiguous(), rows, right=True)
-    used = (rows >= boundaries[0]) & (rows < boundaries[-1])
-    return sequence, torch.where(used, rows - boundaries[sequence], 0), used
 
 
 def varlen_attention(

@@ -6,9 +6,9 @@ in which everything is visible, then the rest. Each run is a plain, pipelined lo
 
 from typing import NamedTuple
 
-from fusedformer.kernels.attention.device.block_mask import ALTERED, CELL, VISIBLE
-from fusedformer.kernels.attention.device.scores import Rules
-from fusedformer.kernels.attention.device.seqlen import Sequence
+from fusedformer.kernels.attention.device.block_mask import ALTERED, MASK_BLOCK, VISIBLE
+from fusedformer.kernels.attention.device.scores import ScoreParams
+from fusedformer.kernels.attention.device.seqlen import SeqlenInfo
 from fusedformer.kernels.common.strided import Strided, address
 from fusedformer.kernels.runtime.language import tl, triton
 
@@ -16,7 +16,7 @@ from fusedformer.kernels.runtime.language import tl, triton
 _LOOKAHEAD = tl.constexpr(32)
 
 
-class Span(NamedTuple):
+class BlockRange(NamedTuple):
     """Tile indices, in rising order. The band hides nothing in `[full_first, full_end)`."""
 
     first: tl.tensor
@@ -25,117 +25,134 @@ class Span(NamedTuple):
     end: tl.tensor
 
 
-class Walk(NamedTuple):
-    """The tile that a program owns, as a mask summary addresses it."""
+class OwnTile(NamedTuple):
+    """The tile that a program owns, as a block mask addresses it."""
 
     head: tl.tensor
-    own: tl.tensor  # Its first query, or its first key if the program walks the queries.
+    start: tl.tensor  # Its first query, or its first key if the program walks the queries.
 
 
 @triton.jit
-def _span(
+def _band_blocks(
     low: tl.tensor,
     high: tl.tensor,
     length: tl.tensor,
-    behind: int | None,
-    ahead: int | None,
+    window_left: int | None,
+    window_right: int | None,
     STEP: tl.constexpr,
-) -> Span:
+) -> BlockRange:
     """The tiles of an axis of `length` that the positions `low` to `high`, inclusive, see."""
     first = 0
     full_first = 0
     full_end = length
     end = length
-    if behind is not None:
-        first = tl.maximum(low - behind, 0) // STEP
-        full_first = (tl.maximum(high - behind, 0) + STEP - 1) // STEP
-    if ahead is not None:
-        full_end = tl.minimum(tl.maximum(low + ahead + 1, 0), length)
-        end = tl.minimum(tl.maximum(high + ahead + 1, 0), length)
+    if window_left is not None:
+        first = tl.maximum(low - window_left, 0) // STEP
+        full_first = (tl.maximum(high - window_left, 0) + STEP - 1) // STEP
+    if window_right is not None:
+        full_end = tl.minimum(tl.maximum(low + window_right + 1, 0), length)
+        end = tl.minimum(tl.maximum(high + window_right + 1, 0), length)
     end = (end + STEP - 1) // STEP
     full_first = tl.minimum(full_first, end)
-    return Span(tl.minimum(first, end), full_first, tl.maximum(full_end // STEP, full_first), end)
+    return BlockRange(
+        tl.minimum(first, end), full_first, tl.maximum(full_end // STEP, full_first), end
+    )
 
 
 @triton.jit
-def key_span(
-    rules: Rules, sequence: Sequence, first: tl.tensor, count: int, STEP: tl.constexpr
-) -> Span:
+def key_blocks(
+    scoring: ScoreParams, sequence: SeqlenInfo, first: tl.tensor, count: int, STEP: tl.constexpr
+) -> BlockRange:
     """The key tiles of `STEP` keys that `count` queries from `first` on see."""
     last = tl.minimum(first + count, sequence.q_len) - 1
     offset = sequence.offset
-    return _span(first + offset, last + offset, sequence.k_len, rules.behind, rules.ahead, STEP)
+    return _band_blocks(
+        first + offset,
+        last + offset,
+        sequence.k_len,
+        scoring.window_left,
+        scoring.window_right,
+        STEP,
+    )
 
 
 @triton.jit
-def query_span(
-    rules: Rules, sequence: Sequence, first: tl.tensor, count: int, STEP: tl.constexpr
-) -> Span:
+def query_blocks(
+    scoring: ScoreParams, sequence: SeqlenInfo, first: tl.tensor, count: int, STEP: tl.constexpr
+) -> BlockRange:
     """The query tiles of `STEP` queries that see any of `count` keys from `first` on."""
     last = tl.minimum(first + count, sequence.k_len) - 1
     length = tl.where(last >= first, sequence.q_len, 0)
     offset = sequence.offset
-    return _span(first - offset, last - offset, length, rules.ahead, rules.behind, STEP)
+    return _band_blocks(
+        first - offset, last - offset, length, scoring.window_right, scoring.window_left, STEP
+    )
 
 
 @triton.jit
-def share_of(span: Span, part: tl.tensor, parts: tl.tensor) -> Span:
-    """One of `parts` nearly equal pieces of `span`."""
-    size = (span.end - span.first + parts - 1) // parts
-    first = tl.minimum(span.first + part * size, span.end)
-    end = tl.minimum(first + size, span.end)
-    full_first = tl.minimum(tl.maximum(span.full_first, first), end)
-    return Span(first, full_first, tl.minimum(tl.maximum(span.full_end, first), end), end)
+def split_range(blocks: BlockRange, part: tl.tensor, parts: tl.tensor) -> BlockRange:
+    """One of `parts` nearly equal pieces of `blocks`."""
+    size = (blocks.end - blocks.first + parts - 1) // parts
+    first = tl.minimum(blocks.first + part * size, blocks.end)
+    end = tl.minimum(first + size, blocks.end)
+    full_first = tl.minimum(tl.maximum(blocks.full_first, first), end)
+    return BlockRange(first, full_first, tl.minimum(tl.maximum(blocks.full_end, first), end), end)
 
 
 @triton.jit
-def _cells(
-    summary: Strided,
-    sequence: Sequence,
+def _block_flags(
+    block_mask: Strided,
+    sequence: SeqlenInfo,
     head: tl.tensor,
     query: tl.tensor,
     key: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> tl.tensor:
-    """The union of the summary's flags under the tiles that start at `query` and `key`."""
+    """The union of the block mask's flags under the tiles that start at `query` and `key`."""
     flags = 0
-    for row in tl.static_range(0, ROWS, CELL):
-        for column in tl.static_range(0, COLUMNS, CELL):
+    for row in tl.static_range(0, BLOCK_M, MASK_BLOCK):
+        for column in tl.static_range(0, BLOCK_N, MASK_BLOCK):
             inside = (query + row < sequence.q_len) & (key + column < sequence.k_len)
-            cell = address(
-                summary, sequence.batch, head, (query + row) // CELL, (key + column) // CELL
+            block = address(
+                block_mask,
+                sequence.batch,
+                head,
+                (query + row) // MASK_BLOCK,
+                (key + column) // MASK_BLOCK,
             )
-            flags |= tl.load(cell, inside, 0).to(tl.int32)
+            flags |= tl.load(block, inside, 0).to(tl.int32)
     return flags
 
 
 @triton.jit
 def classify(
-    rules: Rules,
-    sequence: Sequence,
-    span: Span,
-    walk: Walk,
+    scoring: ScoreParams,
+    sequence: SeqlenInfo,
+    blocks: BlockRange,
+    own: OwnTile,
     tiles: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     OVER_KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """For one tile index from `span.first` on, or several: must it be visited, and masked?"""
+    """For one tile index from `blocks.first` on, or several: must it be visited, and masked?"""
     if OVER_KEYS:
-        query, key = walk.own, tiles * COLUMNS
+        query, key = own.start, tiles * BLOCK_N
     else:
-        query, key = tiles * ROWS, walk.own
-    needed = tiles < span.end
-    masked = (tiles < span.full_first) | (tiles >= span.full_end)
-    if rules.mask_summary is not None:
-        flags = _cells(rules.mask_summary, sequence, walk.head, query, key, ROWS, COLUMNS)
+        query, key = tiles * BLOCK_M, own.start
+    needed = tiles < blocks.end
+    masked = (tiles < blocks.full_first) | (tiles >= blocks.full_end)
+    if scoring.block_mask is not None:
+        flags = _block_flags(scoring.block_mask, sequence, own.head, query, key, BLOCK_M, BLOCK_N)
         needed &= (flags & VISIBLE) != 0
         masked |= (flags & ALTERED) != 0
-    elif rules.mask is not None:
+    elif scoring.mask is not None:
         masked |= needed
-    if rules.bias_summary is not None:
-        flags = _cells(rules.bias_summary, sequence, walk.head, query, key, ROWS, COLUMNS)
+    if scoring.bias_block_mask is not None:
+        flags = _block_flags(
+            scoring.bias_block_mask, sequence, own.head, query, key, BLOCK_M, BLOCK_N
+        )
         needed &= (flags & VISIBLE) != 0
         masked |= (flags & ALTERED) != 0
     return needed, masked
@@ -143,37 +160,39 @@ def classify(
 
 @triton.jit
 def next_run(
-    rules: Rules,
-    sequence: Sequence,
-    span: Span,
-    walk: Walk,
+    scoring: ScoreParams,
+    sequence: SeqlenInfo,
+    blocks: BlockRange,
+    own: OwnTile,
     cursor: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     OVER_KEYS: tl.constexpr,
     MASKED: tl.constexpr,
     RUNS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """`(start, stop)` of the next run of masked, or unmasked, tiles; empty if there is no more.
 
-    `RUNS` says how runs are found: from the `"band"` alone, from a `"summary"`, or as a `"single"`
-    masked run. Callers enter a loop only for a run that is not empty: given a path around the loop,
-    ptxas copies accumulators that are in flight, and then serialises every wgmma.
+    `RUNS` says how runs are found: from the `"band"` alone, from a `"block_mask"`, or as a
+    `"single"` masked run. Callers enter a loop only for a run that is not empty: given a path
+    around the loop, ptxas copies accumulators that are in flight, and then serialises every wgmma.
     """
     start = tl.cast(cursor, tl.int32)
-    stop = span.end
-    if RUNS == "summary":
+    stop = blocks.end
+    if RUNS == "block_mask":
         stop = start
-        while (start >= stop) & (stop < span.end):
+        while (start >= stop) & (stop < blocks.end):
             tiles, horizon = stop + tl.arange(0, _LOOKAHEAD), stop + _LOOKAHEAD
-            needed, masked = classify(rules, sequence, span, walk, tiles, ROWS, COLUMNS, OVER_KEYS)
+            needed, masked = classify(
+                scoring, sequence, blocks, own, tiles, BLOCK_M, BLOCK_N, OVER_KEYS
+            )
             wanted = needed & (masked == MASKED)
             start = tl.min(tl.where(wanted, tiles, horizon))
             stop = tl.min(tl.where(~wanted & (tiles > start), tiles, horizon))
     elif RUNS == "band":
         if MASKED:
-            stop = tl.where(start < span.full_first, span.full_first, span.end)
-            start = tl.where(start < span.full_first, start, tl.maximum(start, span.full_end))
+            stop = tl.where(start < blocks.full_first, blocks.full_first, blocks.end)
+            start = tl.where(start < blocks.full_first, start, tl.maximum(start, blocks.full_end))
         else:
-            start, stop = tl.maximum(start, span.full_first), span.full_end
+            start, stop = tl.maximum(start, blocks.full_first), blocks.full_end
     return start, stop

@@ -2,8 +2,13 @@
 
 from typing import NamedTuple
 
-from fusedformer.kernels.attention.device.scores import Rules, scores_of, survivors, tile_rows
-from fusedformer.kernels.attention.device.seqlen import Sequence, row_index
+from fusedformer.kernels.attention.device.scores import (
+    ScoreParams,
+    dropout_keep,
+    scores_of,
+    tile_rows,
+)
+from fusedformer.kernels.attention.device.seqlen import SeqlenInfo, row_index
 from fusedformer.kernels.attention.device.softmax import probabilities_of
 from fusedformer.kernels.attention.device.vectors import spread
 from fusedformer.kernels.common.strided import Strided, address
@@ -29,10 +34,10 @@ class Recomputed(NamedTuple):
 
 
 @triton.jit
-def through_dropout(values: tl.tensor, keep: tl.tensor, rules: Rules) -> tl.tensor:
+def through_dropout(values: tl.tensor, keep: tl.tensor, scoring: ScoreParams) -> tl.tensor:
     """Probabilities on their way forward, or their gradient on its way back."""
-    if rules.dropout is not None:
-        values *= tl.where(keep, rules.dropout.rescale, 0.0)
+    if scoring.dropout is not None:
+        values *= tl.where(keep, scoring.dropout.rescale, 0.0)
     return values
 
 
@@ -41,22 +46,22 @@ def recompute(
     dots: tl.tensor,
     d_weights: tl.tensor,
     buffers: RowBuffers,
-    rules: Rules,
-    sequence: Sequence,
+    scoring: ScoreParams,
+    sequence: SeqlenInfo,
     head: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     MASKED: tl.constexpr,
 ) -> Recomputed:
     """From the tiles `q . k` and `d_out . v`."""
-    scores = scores_of(dots, rules, sequence, head, queries, keys, MASKED)
+    scores = scores_of(dots, scoring, sequence, head, queries, keys, MASKED)
     rows, exists = tile_rows(scores, sequence, head, queries, MASKED)
-    probabilities = probabilities_of(scores, buffers.saved, rules, rows, exists)
+    probabilities = probabilities_of(scores, buffers.saved, scoring, rows, exists)
     weights = probabilities
-    if rules.dropout is not None:
-        keep = survivors(scores, rules.dropout, sequence, head, queries, keys, MASKED)
-        weights = through_dropout(probabilities, keep, rules)
-        d_weights = through_dropout(d_weights, keep, rules)
+    if scoring.dropout is not None:
+        keep = dropout_keep(scores, scoring.dropout, sequence, head, queries, keys, MASKED)
+        weights = through_dropout(probabilities, keep, scoring)
+        d_weights = through_dropout(d_weights, keep, scoring)
     return Recomputed(scores, probabilities, weights, d_weights)
 
 
@@ -67,7 +72,7 @@ def scores_gradient(tile: Recomputed, delta: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def complete_delta(
-    sums: tl.tensor, buffers: RowBuffers, sequence: Sequence, head: tl.tensor, queries: tl.tensor
+    sums: tl.tensor, buffers: RowBuffers, sequence: SeqlenInfo, head: tl.tensor, queries: tl.tensor
 ) -> tl.tensor:
     """Turn `sum(out * d_out)` of `queries` into their delta, and store it for other kernels."""
     rows = row_index(sequence, head, queries)
@@ -82,7 +87,7 @@ def complete_delta(
 def load_delta(
     tile: tl.tensor,
     buffers: RowBuffers,
-    sequence: Sequence,
+    sequence: SeqlenInfo,
     head: tl.tensor,
     queries: tl.tensor,
     MASKED: tl.constexpr,
@@ -95,13 +100,13 @@ def load_delta(
 def store_bias_gradient(
     target: Strided,
     tile: tl.tensor,
-    rules: Rules,
-    sequence: Sequence,
+    scoring: ScoreParams,
+    sequence: SeqlenInfo,
     head: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
 ) -> None:
-    if rules.bias is not None:
+    if scoring.bias is not None:
         pointers = address(target, sequence.batch, head, queries, keys)
-        inside = (queries < sequence.q_len) & (keys < rules.bias.keys)
+        inside = (queries < sequence.q_len) & (keys < scoring.bias.keys)
         tl.store(pointers, tile.to(target.ptr.dtype.element_ty), inside)

@@ -4,14 +4,14 @@ from typing import NamedTuple, cast
 
 import torch
 
-from fusedformer.kernels.attention.device.seqlen import Sequence
+from fusedformer.kernels.attention.device.seqlen import SeqlenInfo
 from fusedformer.kernels.rope.rotation import Angles, rotate_tile
 from fusedformer.kernels.runtime.language import tl, triton
 
 _EIGHT = tl.constexpr(8)
 
 
-class Operand(NamedTuple):
+class TensorRef(NamedTuple):
     """A `[batch, head, seq, dim]` tensor. Its first three strides count `unit` elements."""
 
     ptr: tl.tensor
@@ -22,14 +22,14 @@ class Operand(NamedTuple):
     unit: int
 
 
-def operand(tensor: torch.Tensor) -> Operand:
+def tensor_ref(tensor: torch.Tensor) -> TensorRef:
     """Describe `tensor` without copying it."""
     batch, head, seq, dim = tensor.stride()
     # Triton notices only multiples of 16. Without the unit, head dims such as 40 and 72 would be
     # loaded one element at a time.
     if tensor.shape[3] % 16 == 8 and (batch | head | seq) % 8 == 0:
-        return Operand(tensor, batch // 8, head // 8, seq // 8, dim, _EIGHT)
-    return Operand(tensor, batch, head, seq, dim, 1)
+        return TensorRef(tensor, batch // 8, head // 8, seq // 8, dim, _EIGHT)
+    return TensorRef(tensor, batch, head, seq, dim, 1)
 
 
 def padded_width(width: int) -> int:
@@ -42,7 +42,7 @@ padded = triton.constexpr_function(padded_width)
 
 @triton.jit
 def _tile(
-    t: Operand,
+    t: TensorRef,
     batch: tl.tensor,
     head: tl.tensor,
     first: tl.tensor,
@@ -66,7 +66,7 @@ def _inside(valid: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_rows(
-    t: Operand,
+    t: TensorRef,
     batch: tl.tensor,
     head: tl.tensor,
     first: tl.tensor,
@@ -86,7 +86,7 @@ def load_rows(
 
 @triton.jit
 def store_rows(
-    t: Operand,
+    t: TensorRef,
     batch: tl.tensor,
     head: tl.tensor,
     first: tl.tensor,
@@ -103,7 +103,7 @@ def store_rows(
 def rotated(
     tile: tl.tensor,
     angles: Angles | None,
-    sequence: Sequence,
+    sequence: SeqlenInfo,
     positions: tl.tensor,
     valid: tl.tensor,
     INVERSE: tl.constexpr = False,
@@ -114,22 +114,22 @@ def rotated(
     return tile
 
 
-class Source(NamedTuple):
+class Operand(NamedTuple):
     """A tensor, and the angles by which to rotate it as it is loaded."""
 
-    tensor: Operand
+    tensor: TensorRef
     angles: Angles | None
     END: None = None  # See `offline.memory.check_nesting`.
 
 
 # Triton 3.6 cannot compare a tuple that holds `None` with `None`, so kernels test `.tensor`.
-ABSENT = Source(cast(Operand, None), None)
+ABSENT = Operand(cast(TensorRef, None), None)
 
 
 @triton.jit
 def load_queries(
-    source: Source,
-    sequence: Sequence,
+    source: Operand,
+    sequence: SeqlenInfo,
     head: tl.tensor,
     first: tl.tensor,
     lanes: tl.tensor,
@@ -145,8 +145,8 @@ def load_queries(
 
 @triton.jit
 def load_keys(
-    source: Source,
-    sequence: Sequence,
+    source: Operand,
+    sequence: SeqlenInfo,
     head: tl.tensor,
     first: tl.tensor,
     lanes: tl.tensor,
@@ -162,8 +162,8 @@ def load_keys(
 
 @triton.jit
 def store_queries(
-    target: Source,
-    sequence: Sequence,
+    target: Operand,
+    sequence: SeqlenInfo,
     head: tl.tensor,
     first: tl.tensor,
     lanes: tl.tensor,
@@ -179,8 +179,8 @@ def store_queries(
 
 @triton.jit
 def store_keys(
-    target: Source,
-    sequence: Sequence,
+    target: Operand,
+    sequence: SeqlenInfo,
     head: tl.tensor,
     first: tl.tensor,
     lanes: tl.tensor,

@@ -30,7 +30,7 @@ def _split(x: tl.tensor, TRANSPOSE: tl.constexpr) -> tuple[tl.tensor, tl.tensor,
 def _product(
     a: tl.tensor,
     b: tl.tensor,
-    total: tl.tensor | None,
+    acc: tl.tensor | None,
     TRANSPOSE_B: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
@@ -45,24 +45,22 @@ def _product(
         result = tl.dot(a_high, b_low, result)
         result = tl.dot(a_high, b_middle, result)
         result = tl.dot(a_high, b_high, result)
-        if total is not None:
-            result += total
+        if acc is not None:
+            result += acc
     else:
         if TRANSPOSE_B:
             b = tl.trans(b)
-        result = tl.dot(a.to(b.dtype), b, total, input_precision="tf32")
+        result = tl.dot(a.to(b.dtype), b, acc, input_precision="tf32")
     return result
 
 
 @triton.jit
-def pair_products(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+def matmul_nt(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """`a @ b.T`: the dot product of each row of `a` with each row of `b`."""
     return _product(a, b, None, True, PRECISION)
 
 
 @triton.jit
-def weighted_sums(
-    weights: tl.tensor, rows: tl.tensor, total: tl.tensor | None, PRECISION: tl.constexpr
-) -> tl.tensor:
-    """`total + weights @ rows`, with the weights rounded to the dtype of the rows."""
-    return _product(weights, rows, total, False, PRECISION)
+def matmul(a: tl.tensor, b: tl.tensor, acc: tl.tensor | None, PRECISION: tl.constexpr) -> tl.tensor:
+    """`acc + a @ b`, with the weights rounded to the dtype of the rows."""
+    return _product(a, b, acc, False, PRECISION)

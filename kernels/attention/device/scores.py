@@ -6,7 +6,7 @@ broadcast, which lets one definition serve `[q, k]` tiles, `[k, q]` tiles and an
 
 from typing import NamedTuple
 
-from fusedformer.kernels.attention.device.seqlen import Sequence, row_index
+from fusedformer.kernels.attention.device.seqlen import SeqlenInfo, row_index
 from fusedformer.kernels.attention.device.vectors import repeated, spread
 from fusedformer.kernels.common.dropout import Dropout, RowKeys, column_keys, kept, row_keys
 from fusedformer.kernels.common.strided import Strided
@@ -15,7 +15,7 @@ from fusedformer.kernels.runtime.language import tl, triton
 LOG2E = tl.constexpr(1.4426950408889634)
 
 
-class Pairs(NamedTuple):
+class MaskOrBias(NamedTuple):
     """A mask or a bias: its pointer and strides, which are 0 where it is broadcast."""
 
     ptr: tl.tensor
@@ -27,36 +27,42 @@ class Pairs(NamedTuple):
     BY_QUERY: tl.constexpr  # False if one row serves all queries.
 
 
-class Rules(NamedTuple):
+class ScoreParams(NamedTuple):
     """Everything that decides a score. `None` switches a feature off, at compile time."""
 
     scale: float
     # `scale * log2(e)`, if scores stay raw dot products until one multiply-add in the softmax.
-    fold: float | None
-    behind: int | None  # The query at position `i` sees keys `i - behind` to `i + ahead`.
-    ahead: int | None
-    mask: Pairs | None
-    mask_summary: Strided | None  # See `summary.py`.
-    hidden: float | None  # The score of a masked pair, if not -inf.
+    scale_log2: float | None
+    window_left: (
+        int | None
+    )  # The query at position `i` sees keys `i - window_left` to `i + window_right`.
+    window_right: int | None
+    mask: MaskOrBias | None
+    block_mask: Strided | None  # See `block_mask.py`.
+    masked_score: float | None  # The score of a masked pair, if not -inf.
     softcap: float | None
-    bias: Pairs | None
-    bias_summary: Strided | None
+    bias: MaskOrBias | None
+    bias_block_mask: Strided | None
     slopes: Strided | None  # `[batch, head, 1, 1]`
     dropout: Dropout | None
     END: None = None  # See `offline.memory.check_nesting`.
 
 
 @triton.jit
-def _load_pairs(
-    pairs: Pairs, sequence: Sequence, head: tl.tensor, queries: tl.tensor, keys: tl.tensor
+def _load_tile(
+    mask_or_bias: MaskOrBias,
+    sequence: SeqlenInfo,
+    head: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
 ) -> tl.tensor:
-    rows = pairs.ptr + tl.cast(sequence.batch, tl.int64) * pairs.batch
-    rows += tl.cast(head, tl.int64) * pairs.head
-    inside = keys < pairs.keys
-    if pairs.BY_QUERY:
-        rows += tl.cast(queries, tl.int64) * pairs.query
+    rows = mask_or_bias.ptr + tl.cast(sequence.batch, tl.int64) * mask_or_bias.batch
+    rows += tl.cast(head, tl.int64) * mask_or_bias.head
+    inside = keys < mask_or_bias.keys
+    if mask_or_bias.BY_QUERY:
+        rows += tl.cast(queries, tl.int64) * mask_or_bias.query
         inside &= queries < sequence.q_len
-    return tl.load(rows + tl.cast(keys, tl.int64) * pairs.key, inside, 0)
+    return tl.load(rows + tl.cast(keys, tl.int64) * mask_or_bias.key, inside, 0)
 
 
 @triton.jit
@@ -71,8 +77,8 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def scores_of(
     dots: tl.tensor,
-    rules: Rules,
-    sequence: Sequence,
+    scoring: ScoreParams,
+    sequence: SeqlenInfo,
     head: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
@@ -81,38 +87,38 @@ def scores_of(
     """Scale, cap, bias and hide. Without `MASKED`, the tile must come from an unmasked run."""
     scores = dots
     positions = queries + sequence.offset
-    if rules.softcap is not None:
-        scores = rules.softcap * _tanh(dots * (rules.scale / rules.softcap))
-    elif rules.fold is None:
-        scores = dots * rules.scale
-    if rules.bias is not None:
+    if scoring.softcap is not None:
+        scores = scoring.softcap * _tanh(dots * (scoring.scale / scoring.softcap))
+    elif scoring.scale_log2 is None:
+        scores = dots * scoring.scale
+    if scoring.bias is not None:
         # A summarised bias is all zeros in the unmasked runs.
-        if MASKED or rules.bias_summary is None:
-            scores += _load_pairs(rules.bias, sequence, head, queries, keys).to(tl.float32)
-    if rules.slopes is not None:
-        slopes = rules.slopes.ptr + sequence.sample * rules.slopes.batch
-        slope = tl.load(slopes + head * rules.slopes.head).to(tl.float32)
+        if MASKED or scoring.bias_block_mask is None:
+            scores += _load_tile(scoring.bias, sequence, head, queries, keys).to(tl.float32)
+    if scoring.slopes is not None:
+        slopes = scoring.slopes.ptr + sequence.sample * scoring.slopes.batch
+        slope = tl.load(slopes + head * scoring.slopes.head).to(tl.float32)
         scores -= slope * tl.abs(positions - keys).to(tl.float32)
     if MASKED:
         last = sequence.k_len - 1
-        if rules.ahead is not None:
-            last = tl.minimum(positions + rules.ahead, last)
+        if scoring.window_right is not None:
+            last = tl.minimum(positions + scoring.window_right, last)
         visible = keys <= last
-        if rules.behind is not None:
-            visible &= keys >= positions - rules.behind
-        if rules.mask is not None:
-            allowed = _load_pairs(rules.mask, sequence, head, queries, keys) != 0
-            if rules.hidden is None:
+        if scoring.window_left is not None:
+            visible &= keys >= positions - scoring.window_left
+        if scoring.mask is not None:
+            allowed = _load_tile(scoring.mask, sequence, head, queries, keys) != 0
+            if scoring.masked_score is None:
                 visible &= allowed
             else:
-                scores = tl.where(allowed, scores, rules.hidden)
+                scores = tl.where(allowed, scores, scoring.masked_score)
         scores = tl.where(visible, scores, float("-inf"))
     return scores
 
 
 @triton.jit
 def tile_rows(
-    tile: tl.tensor, sequence: Sequence, head: tl.tensor, queries: tl.tensor, MASKED: tl.constexpr
+    tile: tl.tensor, sequence: SeqlenInfo, head: tl.tensor, queries: tl.tensor, MASKED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Where to load per-query values for `tile`, and which exist. `spread` what is loaded."""
     loaded = repeated(queries, tile)
@@ -122,10 +128,10 @@ def tile_rows(
 
 
 @triton.jit
-def survivors(
+def dropout_keep(
     tile: tl.tensor,
     dropout: Dropout,
-    sequence: Sequence,
+    sequence: SeqlenInfo,
     head: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
@@ -141,12 +147,16 @@ def survivors(
 
 @triton.jit
 def dots_gradient(
-    d_scores: tl.tensor, dots: tl.tensor, scores: tl.tensor, rules: Rules, MASKED: tl.constexpr
+    d_scores: tl.tensor,
+    dots: tl.tensor,
+    scores: tl.tensor,
+    scoring: ScoreParams,
+    MASKED: tl.constexpr,
 ) -> tl.tensor:
-    """The gradient of `dots`, short of the factor `rules.scale`, which callers apply last."""
-    if rules.softcap is not None:
-        capped = _tanh(dots * (rules.scale / rules.softcap))
+    """The gradient of `dots`, short of the factor `scoring.scale`, which callers apply last."""
+    if scoring.softcap is not None:
+        capped = _tanh(dots * (scoring.scale / scoring.softcap))
         d_scores *= 1.0 - capped * capped
-    if MASKED and rules.hidden is not None:
-        d_scores = tl.where(scores == rules.hidden, 0.0, d_scores)
+    if MASKED and scoring.masked_score is not None:
+        d_scores = tl.where(scores == scoring.masked_score, 0.0, d_scores)
     return d_scores

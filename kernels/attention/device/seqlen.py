@@ -9,26 +9,26 @@ POSITION_LIMIT = 2**28
 _POSITION_LIMIT = tl.constexpr(POSITION_LIMIT)
 
 
-class Packing(NamedTuple):
-    """Sequences laid end to end, as one batch element. The boundaries are contiguous."""
+class Varlen(NamedTuple):
+    """Sequences laid end to end, as one batch element. `cu_seqlens` are contiguous."""
 
-    q_boundaries: tl.tensor
-    k_boundaries: tl.tensor
+    cu_seqlens_q: tl.tensor
+    cu_seqlens_k: tl.tensor
     bottom_right: int  # 1 if the last query lines up with the last key, else 0.
 
 
-class Batch(NamedTuple):
+class BatchInfo(NamedTuple):
     """The heads, and what differs from sample to sample. Per-sample tensors are contiguous."""
 
     heads: int
     group: int  # Query heads per key head.
     offsets: tl.tensor | None
     kv_lengths: tl.tensor | None
-    packing: Packing | None
+    varlen: Varlen | None
     END: None = None  # See `offline.memory.check_nesting`.
 
 
-class Sequence(NamedTuple):
+class SeqlenInfo(NamedTuple):
     """One sample. Query `i` is row `q_start + i` and sits at position `offset + i`."""
 
     sample: tl.tensor
@@ -45,15 +45,17 @@ class Sequence(NamedTuple):
 
 
 @triton.jit
-def _bounds(boundaries: tl.tensor, sample: tl.tensor, rows: int) -> tuple[tl.tensor, tl.tensor]:
-    """A packed sequence's start and length, forced inside the tensor. See `unused.py`."""
-    start = tl.minimum(tl.maximum(tl.load(boundaries + sample), 0), rows).to(tl.int32)
-    end = tl.minimum(tl.maximum(tl.load(boundaries + sample + 1), start), rows).to(tl.int32)
+def _bounds(cu_seqlens: tl.tensor, sample: tl.tensor, rows: int) -> tuple[tl.tensor, tl.tensor]:
+    """A packed sequence's start and length, forced inside the tensor. See `varlen_fill.py`."""
+    start = tl.minimum(tl.maximum(tl.load(cu_seqlens + sample), 0), rows).to(tl.int32)
+    end = tl.minimum(tl.maximum(tl.load(cu_seqlens + sample + 1), start), rows).to(tl.int32)
     return start, end - start
 
 
 @triton.jit
-def locate(batch: Batch, sample: tl.tensor, q_rows: int, k_rows: int, offset: int) -> Sequence:
+def locate(
+    batch: BatchInfo, sample: tl.tensor, q_rows: int, k_rows: int, offset: int
+) -> SeqlenInfo:
     """Find `sample` in tensors that hold `q_rows` queries and `k_rows` keys per batch element."""
     index = sample
     q_start = 0
@@ -61,11 +63,11 @@ def locate(batch: Batch, sample: tl.tensor, q_rows: int, k_rows: int, offset: in
     q_len = q_rows
     k_stored = k_rows
     fault = 0.0
-    if batch.packing is not None:
+    if batch.varlen is not None:
         index = 0
-        q_start, q_len = _bounds(batch.packing.q_boundaries, sample, q_rows)
-        k_start, k_stored = _bounds(batch.packing.k_boundaries, sample, k_rows)
-        offset = (k_stored - q_len) * batch.packing.bottom_right
+        q_start, q_len = _bounds(batch.varlen.cu_seqlens_q, sample, q_rows)
+        k_start, k_stored = _bounds(batch.varlen.cu_seqlens_k, sample, k_rows)
+        offset = (k_stored - q_len) * batch.varlen.bottom_right
     k_len = k_stored
     if batch.kv_lengths is not None:
         length = tl.load(batch.kv_lengths + sample)
@@ -78,28 +80,28 @@ def locate(batch: Batch, sample: tl.tensor, q_rows: int, k_rows: int, offset: in
         offset = tl.where(possible, given, 0).to(tl.int32)
         fault = tl.where(possible, fault, float("nan"))
     first_row = tl.cast(index, tl.int64) * batch.heads * q_rows + q_start
-    return Sequence(
+    return SeqlenInfo(
         sample, index, q_start, k_start, q_len, k_len, k_stored, offset, fault, first_row, q_rows
     )
 
 
 @triton.jit
-def row_index(sequence: Sequence, head: tl.tensor, queries: tl.tensor) -> tl.tensor:
+def row_index(sequence: SeqlenInfo, head: tl.tensor, queries: tl.tensor) -> tl.tensor:
     """Where `queries` are in a contiguous `[batch, head, query]` buffer."""
     return sequence.first_row + tl.cast(head, tl.int64) * sequence.head_rows + queries
 
 
 @triton.jit
 def schedule(
-    work: tl.tensor, total: tl.tensor, tiles: int, heads: int, cohort: int
+    work: tl.tensor, total: tl.tensor, tiles: int, heads: int, l2_swizzle: int
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Turn the index of a piece of work, out of `total`, into `(sample, head, rank)`.
 
     Heads run in cohorts whose operands fit the L2 cache. Within a cohort all tiles of rank 0 come
     first, so a caller that gives its longest tile rank 0 leaves only short work for the end.
     """
-    first = work // (cohort * tiles) * cohort
-    size = tl.minimum(cohort, total // tiles - first)
+    first = work // (l2_swizzle * tiles) * l2_swizzle
+    size = tl.minimum(l2_swizzle, total // tiles - first)
     within = work - first * tiles
-    pair = first + within % size
-    return pair // heads, pair % heads, within // size
+    sample_head = first + within % size
+    return sample_head // heads, sample_head % heads, within // size

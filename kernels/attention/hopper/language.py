@@ -3,9 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language import _core
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from fusedformer.kernels.runtime.triton_compat import gluon_tma_add
 
 if TYPE_CHECKING:
     from triton import constexpr_function, jit
@@ -33,13 +34,6 @@ def _newest(owner: Any, name: str, older: str) -> Any:
     return getattr(owner, name if hasattr(owner, name) else older)
 
 
-def _tma_add(descriptor: Any, place: Any, source: Any, _semantic: Any = None) -> None:
-    """Triton 3.6 has the operation, but no name for it in Gluon."""
-    place = _semantic._convert_to_ir_values(place, require_i64=False)
-    kind = _core.ir.DESCRIPTOR_REDUCE_KIND.ADD
-    _semantic.builder.create_async_tma_reduce(kind, descriptor.handle, place, source.handle)
-
-
 mbarrier = hopper.mbarrier
 fence = hopper.fence_async_shared  # Shows a thread's writes to shared memory to TMA and wgmma.
 sync_threads = _newest(gl, "barrier", "thread_barrier")  # Of one partition.
@@ -47,5 +41,5 @@ wgmma = hopper.warpgroup_mma
 wgmma_wait = hopper.warpgroup_mma_wait
 tma_load = _newest(hopper.tma, "async_load", "async_copy_global_to_shared")
 tma_store = _newest(hopper.tma, "async_store", "async_copy_shared_to_global")
-tma_add = getattr(hopper.tma, "async_atomic_add", None) or _core.builtin(_tma_add)
+tma_add = gluon_tma_add()
 tma_wait = hopper.tma.store_wait

@@ -7,23 +7,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attention.device.block_mask import CELL_SIZE
+from fusedformer.kernels.attention.device.block_mask import MASK_BLOCK_SIZE
 from fusedformer.kernels.attention.device.gradients import RowBuffers
-from fusedformer.kernels.attention.device.softmax import Statistics
-from fusedformer.kernels.attention.hopper import queries
+from fusedformer.kernels.attention.device.softmax import SoftmaxStats
+from fusedformer.kernels.attention.hopper import backward_buffers
 from fusedformer.kernels.attention.hopper.backward import attention_hopper_backward
 from fusedformer.kernels.attention.hopper.forward import attention_hopper_forward
 from fusedformer.kernels.attention.hopper.language import TensorDescriptor, gl
 from fusedformer.kernels.attention.hopper.mask_bits import THREADS, attention_hopper_mask_bits
-from fusedformer.kernels.attention.hopper.selection import tma_accepts
-from fusedformer.kernels.attention.plan import Plan, broadcast_strides, plain
+from fusedformer.kernels.attention.hopper.tma import tma_accepts
+from fusedformer.kernels.attention.kernel_call import KernelCall, broadcast_strides, operand
 from fusedformer.kernels.common.strided import Strided
 from fusedformer.kernels.runtime.backend import multiprocessors
 from fusedformer.kernels.runtime.launch import ceil_div, launch
 from fusedformer.kernels.tiles import Tiles
 
-_PART = 64
-_COHORT_BYTES = 24 << 20  # What the heads that run together in the backward pass may take of L2.
+_WGMMA_M = 64
+# How much of the L2 cache the heads that run together in the backward pass may take.
+_L2_SWIZZLE_BYTES = 24 << 20
 
 
 class _Registers(NamedTuple):
@@ -39,7 +40,7 @@ def _layout(swizzle: int, bits: int, rank: int) -> Any:
     return gl.NVMMASharedLayout(swizzle, bits, rank)
 
 
-def _blocks(tensor: Tensor, rows: int = _PART) -> Any:
+def _blocks(tensor: Tensor, rows: int = _WGMMA_M) -> Any:
     """The descriptor by which TMA moves `rows` rows of one head of a `[B, H, L, D]`."""
     shape, width = list(tensor.shape), tensor.shape[3]
     # An axis of size 1 may have any stride in PyTorch, but not in TMA.
@@ -53,33 +54,33 @@ def _words(vector: Tensor, count: int) -> Any:
     return TensorDescriptor.from_tensor(vector, [count], _layout(0, 32, 1))
 
 
-def _is_uneven(plan: Plan) -> bool:
-    """Whether jobs differ in length, so that programs should claim them as they go."""
-    return plan.variant.banded or plan.problem.mask is not None
+def _is_uneven(call: KernelCall) -> bool:
+    """Whether work tiles differ in length, so that programs should claim them as they go."""
+    return call.variant.banded or call.problem.mask is not None
 
 
-def _mask_bits(plan: Plan, transposed: bool) -> Strided | None:
+def _mask_bits(call: KernelCall, transposed: bool) -> Strided | None:
     """The mask as bits, broadcast along the axes that the mask is."""
-    summary = plan.problem.mask_summary
-    if summary is None:
+    block_mask = call.problem.block_mask
+    if block_mask is None:
         return None
-    cells = (*summary.shape[:3], ceil_div(plan.k_rows, CELL_SIZE))
-    words = summary.new_empty((*cells, THREADS.value), dtype=torch.int32)
+    blocks = (*block_mask.shape[:3], ceil_div(call.k_rows, MASK_BLOCK_SIZE))
+    words = block_mask.new_empty((*blocks, THREADS.value), dtype=torch.int32)
     bits = Strided(words, *broadcast_strides(words)[:4])
-    rules = plan.rules._replace(behind=None, ahead=None, dropout=None)
+    scoring = call.scoring._replace(window_left=None, window_right=None, dropout=None)
     launch(
         attention_hopper_mask_bits,
-        (math.prod(cells),),
-        plan.device,
+        (math.prod(blocks),),
+        call.device,
         *(
             bits,
-            rules.mask_summary,
-            plan.batch,
-            rules,
-            cells[1],
-            plan.q_rows,
-            plan.k_rows,
-            cells[2],
+            scoring.block_mask,
+            call.batch,
+            scoring,
+            blocks[1],
+            call.q_rows,
+            call.k_rows,
+            blocks[2],
         ),
         TRANSPOSED=transposed,
     )
@@ -88,7 +89,7 @@ def _mask_bits(plan: Plan, transposed: bool) -> Strided | None:
 
 def _launch_persistent(
     kernel: Any,
-    plan: Plan,
+    call: KernelCall,
     tensors: tuple[Any, ...],
     heads: int,
     sizes: tuple[int, int, int, int, int],
@@ -96,12 +97,12 @@ def _launch_persistent(
     **constants: Any,
 ) -> None:
     """One program for each multiprocessor."""
-    jobs = plan.problem.samples * heads * sizes[3]
+    work_tiles = call.problem.samples * heads * sizes[3]
     launch(
         kernel,
-        (min(jobs, multiprocessors(plan.device)),),
-        plan.device,
-        *(*tensors, plan.batch, plan.rules._replace(mask=None), *sizes, jobs),
+        (min(work_tiles, multiprocessors(call.device)),),
+        call.device,
+        *(*tensors, call.batch, call.scoring._replace(mask=None), *sizes, work_tiles),
         REGISTERS=registers.consumer,
         PRODUCER_REGISTERS=registers.producer,
         maxnreg=registers.start,
@@ -109,20 +110,20 @@ def _launch_persistent(
     )
 
 
-def forward(plan: Plan, tiles: Tiles, out: Tensor, statistics: Statistics) -> None:
+def forward(call: KernelCall, tiles: Tiles, out: Tensor, stats: SoftmaxStats) -> None:
     """Fill `out` and the statistics, exactly as the portable kernel lays them out."""
-    q, k, v = plan.problem[:3]
-    count, consumers = ceil_div(plan.q_rows, tiles.rows), tiles.rows // _PART
-    claimed = q.new_zeros(1, dtype=torch.int32) if _is_uneven(plan) else None
+    q, k, v = call.problem[:3]
+    count, consumers = ceil_div(call.q_rows, tiles.rows), tiles.rows // _WGMMA_M
+    work_counter = q.new_zeros(1, dtype=torch.int32) if _is_uneven(call) else None
     inputs = (_blocks(q), _blocks(k, tiles.columns), _blocks(v, tiles.columns))
-    keys = plan.problem.dropout_keys
+    keys = call.problem.dropout_keys
     columns = None if keys is None else _words(keys, tiles.columns)
     _launch_persistent(
         attention_hopper_forward,
-        plan,
-        (*inputs, _blocks(out), columns, statistics, _mask_bits(plan, False), claimed),
-        plan.heads,
-        plan.sizes(count),
+        call,
+        (*inputs, _blocks(out), columns, stats, _mask_bits(call, False), work_counter),
+        call.heads,
+        call.sizes(count),
         _Registers(168, 232, 40) if consumers == 2 else _Registers(128, 160, 32),
         CONSUMERS=consumers,
         STAGES=tiles.stages,
@@ -130,7 +131,7 @@ def forward(plan: Plan, tiles: Tiles, out: Tensor, statistics: Statistics) -> No
 
 
 def backward(
-    plan: Plan,
+    call: KernelCall,
     tiles: Tiles,
     out: Tensor,
     d_out: Tensor,
@@ -141,44 +142,44 @@ def backward(
     dq, dk, dv = gradients[:3]
     if not tma_accepts(d_out):
         d_out = d_out.clone(memory_format=torch.contiguous_format)
-    count = plan.problem.samples * plan.heads * ceil_div(plan.q_rows, tiles.rows)
-    per_query = queries.field_count(plan.rules.dropout is not None)
+    count = call.problem.samples * call.heads * ceil_div(call.q_rows, tiles.rows)
+    per_query = backward_buffers.field_count(call.scoring.dropout is not None)
     fields = out.new_empty(count * tiles.rows * per_query, dtype=torch.int32)
-    rows, columns = queries.BLOCK_SHAPE
+    rows, columns = backward_buffers.BLOCK_SHAPE
     sums = out.new_empty((count * 2 * rows, columns), dtype=torch.float32)
-    claimed = fields.new_empty(1) if _is_uneven(plan) else None
+    work_counter = fields.new_empty(1) if _is_uneven(call) else None
     # Every tile of keys reads q and d_out, and adds to dQ's sums: 8 bytes for each element.
-    cohort = max(_COHORT_BYTES // (8 * plan.group * plan.q_rows * plan.dim), 1)
+    l2_swizzle = max(_L2_SWIZZLE_BYTES // (8 * call.group * call.q_rows * call.dim), 1)
 
     launch(
-        queries.attention_hopper_prepare,
+        backward_buffers.attention_hopper_preprocess,
         (count,),
-        plan.device,
-        *(plain(out), plain(d_out), buffers, fields, sums, claimed),
-        *(plan.batch, plan.rules, plan.q_rows),
-        ROWS=tiles.rows,
+        call.device,
+        *(operand(out), operand(d_out), buffers, fields, sums, work_counter),
+        *(call.batch, call.scoring, call.q_rows),
+        BLOCK_M=tiles.rows,
         warps=8,
     )
     _launch_persistent(
         attention_hopper_backward,
-        plan,
+        call,
         (
-            *map(_blocks, (*plan.problem[:3], d_out)),
-            _words(fields, per_query * _PART),
+            *map(_blocks, (*call.problem[:3], d_out)),
+            _words(fields, per_query * _WGMMA_M),
             TensorDescriptor.from_tensor(sums, [rows, columns], _layout(128, 32, 2)),
-            *(_blocks(dk), _blocks(dv), _mask_bits(plan, True), claimed),
+            *(_blocks(dk), _blocks(dv), _mask_bits(call, True), work_counter),
         ),
-        plan.kv_heads,
-        (*plan.sizes(ceil_div(plan.k_rows, tiles.columns))[:4], cohort),
-        _Registers(168, 240, 24 if plan.problem.mask is None else 32),
-        PARTS=tiles.rows // _PART,
+        call.kv_heads,
+        (*call.sizes(ceil_div(call.k_rows, tiles.columns))[:4], l2_swizzle),
+        _Registers(168, 240, 24 if call.problem.mask is None else 32),
+        PARTS=tiles.rows // _WGMMA_M,
         STAGES=tiles.stages,
     )
     launch(
-        queries.attention_hopper_finish,
+        backward_buffers.attention_hopper_postprocess,
         (count,),
-        plan.device,
-        *(sums, plain(dq), plan.batch, plan.rules.scale, plan.q_rows),
-        ROWS=tiles.rows,
+        call.device,
+        *(sums, operand(dq), call.batch, call.scoring.scale, call.q_rows),
+        BLOCK_M=tiles.rows,
         warps=8,
     )

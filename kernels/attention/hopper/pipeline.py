@@ -1,7 +1,7 @@
-"""Rings of shared-memory slots that one producer warp fills and consumer warpgroups drain.
+"""Circular buffers in shared memory that one producer warp fills and consumer warpgroups drain.
 
-Each side counts its own steps. Step `n` uses slot `n % slots`, and a barrier's phase tells one lap
-from the next. A slot also carries a few integers, its notes, which say what is in it.
+Each side counts its own steps. Step `n` uses stage `n % STAGES`, and a barrier's phase tells one
+lap from the next. A stage also carries a few integers, its metadata, which say what is in it.
 """
 
 from typing import NamedTuple
@@ -15,15 +15,15 @@ from fusedformer.kernels.attention.hopper.language import (
 )
 
 
-class Ring(NamedTuple):
-    """The barriers and notes of a power of two of slots."""
+class Pipeline(NamedTuple):
+    """The barriers and metadata of a power of two of stages."""
 
     full: gl.shared_memory_descriptor
     free: gl.shared_memory_descriptor
-    notes: gl.shared_memory_descriptor
+    metadata: gl.shared_memory_descriptor
 
 
-_NOTES = gl.constexpr(4)
+_METADATA_WORDS = gl.constexpr(4)
 
 
 @jit
@@ -35,21 +35,21 @@ def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memor
 
 
 @jit
-def new_ring(SLOTS: gl.constexpr, CONSUMERS: gl.constexpr) -> Ring:
-    gl.static_assert(SLOTS & (SLOTS - 1) == 0)
+def new_pipeline(STAGES: gl.constexpr, CONSUMERS: gl.constexpr) -> Pipeline:
+    gl.static_assert(STAGES & (STAGES - 1) == 0)
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    notes = gl.allocate_shared_memory(gl.int32, [SLOTS * _NOTES, 1], PLAIN)
-    return Ring(new_barriers(SLOTS, 1), new_barriers(SLOTS, CONSUMERS), notes)
+    metadata = gl.allocate_shared_memory(gl.int32, [STAGES * _METADATA_WORDS, 1], PLAIN)
+    return Pipeline(new_barriers(STAGES, 1), new_barriers(STAGES, CONSUMERS), metadata)
 
 
 @jit
-def slot_of(ring: Ring, step: gl.tensor) -> gl.tensor:
-    return gl.to_tensor(step) & (ring.full.shape[0] - 1)
+def stage_of(pipeline: Pipeline, step: gl.tensor) -> gl.tensor:
+    return gl.to_tensor(step) & (pipeline.full.shape[0] - 1)
 
 
 @jit
-def _lap(ring: Ring, step: gl.tensor) -> gl.tensor:
-    return ((step & ring.full.shape[0]) != 0).to(gl.int32)
+def _phase(pipeline: Pipeline, step: gl.tensor) -> gl.tensor:
+    return ((step & pipeline.full.shape[0]) != 0).to(gl.int32)
 
 
 @constexpr_function
@@ -58,22 +58,26 @@ def lanes_layout(warps: int) -> gl.BlockedLayout:
 
 
 @jit
-def reserve(ring: Ring, step: gl.tensor) -> None:
-    """Producer: wait until the consumers are done with the slot's previous lap."""
-    mbarrier.wait(ring.free.index(slot_of(ring, step)), _lap(ring, step) ^ 1)
+def producer_acquire(pipeline: Pipeline, step: gl.tensor) -> None:
+    """Wait until the consumers are done with the stage's previous lap."""
+    mbarrier.wait(pipeline.free.index(stage_of(pipeline, step)), _phase(pipeline, step) ^ 1)
 
 
 @jit
-def write_note(ring: Ring, step: gl.tensor, INDEX: gl.constexpr, value: gl.tensor) -> None:
-    note = ring.notes.index(slot_of(ring, step) * _NOTES + INDEX)
-    note.store(gl.full([1], value, gl.int32, lanes_layout(gl.num_warps())))
+def write_metadata(
+    pipeline: Pipeline, step: gl.tensor, INDEX: gl.constexpr, value: gl.tensor
+) -> None:
+    word = pipeline.metadata.index(stage_of(pipeline, step) * _METADATA_WORDS + INDEX)
+    word.store(gl.full([1], value, gl.int32, lanes_layout(gl.num_warps())))
 
 
 @jit
-def publish(ring: Ring, step: gl.tensor, BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Producer: the slot is full once TMA has counted `BYTES` on the barrier that is returned."""
-    full = ring.full.index(slot_of(ring, step))
-    sync_threads()  # One thread signals, and it need not be the one that wrote the notes.
+def producer_commit(
+    pipeline: Pipeline, step: gl.tensor, BYTES: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """The stage is full once TMA has counted `BYTES` on the barrier that is returned."""
+    full = pipeline.full.index(stage_of(pipeline, step))
+    sync_threads()  # One thread signals, and it need not be the one that wrote the metadata.
     if BYTES == 0:
         mbarrier.arrive(full)
     else:
@@ -82,19 +86,19 @@ def publish(ring: Ring, step: gl.tensor, BYTES: gl.constexpr) -> gl.shared_memor
 
 
 @jit
-def receive(ring: Ring, step: gl.tensor) -> None:
-    """Consumer: wait until the slot is full."""
-    mbarrier.wait(ring.full.index(slot_of(ring, step)), _lap(ring, step))
+def consumer_wait(pipeline: Pipeline, step: gl.tensor) -> None:
+    """Wait until the stage is full."""
+    mbarrier.wait(pipeline.full.index(stage_of(pipeline, step)), _phase(pipeline, step))
 
 
 @jit
-def read_note(ring: Ring, step: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
-    note = ring.notes.index(slot_of(ring, step) * _NOTES + INDEX)
-    return gl.max(note.load(lanes_layout(gl.num_warps())), 0)
+def read_metadata(pipeline: Pipeline, step: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+    word = pipeline.metadata.index(stage_of(pipeline, step) * _METADATA_WORDS + INDEX)
+    return gl.max(word.load(lanes_layout(gl.num_warps())), 0)
 
 
 @jit
-def release(ring: Ring, step: gl.tensor) -> None:
-    """Consumer: hand the slot back."""
+def consumer_release(pipeline: Pipeline, step: gl.tensor) -> None:
+    """Hand the stage back."""
     sync_threads()  # One thread signals for all.
-    mbarrier.arrive(ring.free.index(slot_of(ring, step)))
+    mbarrier.arrive(pipeline.free.index(stage_of(pipeline, step)))

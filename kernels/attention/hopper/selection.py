@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.attention.device.gradients import RowBuffers
-from fusedformer.kernels.attention.device.softmax import Statistics
+from fusedformer.kernels.attention.device.softmax import SoftmaxStats
 from fusedformer.kernels.attention.heuristics import SHORT
-from fusedformer.kernels.attention.plan import Plan
+from fusedformer.kernels.attention.hopper.tma import tma_accepts
+from fusedformer.kernels.attention.kernel_call import KernelCall
 from fusedformer.kernels.tiles import Tiles, Tunable
 
 ARCHITECTURE = 90
-DEVICES = ("cuda", "meta")  # Triton's interpreter does not run Gluon.
 
 # The entry that leaves a call to the portable kernels, which have entries of their own.
 PORTABLE = Tiles(1, 1, 1, 1)
@@ -20,8 +20,8 @@ PORTABLE = Tiles(1, 1, 1, 1)
 _MOST_QUERIES = 2**27  # Over all samples and heads: TMA's coordinates have 32 bits.
 
 
-class Variant(NamedTuple):
-    """Calls that share an entry. A card that has checked one feature has not checked another."""
+class HopperVariant(NamedTuple):
+    """Calls that share an entry. A GPU that has checked one feature has not checked another."""
 
     dim: int
     queries: int  # Length classes.
@@ -39,7 +39,7 @@ def _hopper(rows: int, columns: int, stages: int) -> Tiles:
     return Tiles(rows, columns, 4, stages, "hopper")
 
 
-def _forward_candidates(architecture: int, variant: Variant) -> list[Tiles]:
+def _forward_candidates(architecture: int, variant: HopperVariant) -> list[Tiles]:
     if variant.dim == 128:
         return [PORTABLE, _hopper(128, 128, 2), _hopper(128, 64, 4)]
     # At head dim 64 the softmax takes longer than the products, so a third consumer pays.
@@ -48,7 +48,7 @@ def _forward_candidates(architecture: int, variant: Variant) -> list[Tiles]:
     return [PORTABLE, _hopper(128, 128, 4), _hopper(192, 128, 4)]
 
 
-def _backward_candidates(architecture: int, variant: Variant) -> list[Tiles]:
+def _backward_candidates(architecture: int, variant: HopperVariant) -> list[Tiles]:
     return [PORTABLE, _hopper(64 if variant.dim == 128 else 128, 128, 2)]
 
 
@@ -57,42 +57,32 @@ FORWARD = Tunable("attention_hopper_forward", lambda *_: PORTABLE, _forward_cand
 BACKWARD = Tunable("attention_hopper_backward", lambda *_: PORTABLE, _backward_candidates)
 
 
-def tma_accepts(tensor: Tensor) -> bool:
-    """Whether the rows of a 16-bit `[B, H, L, D]` are dense, distinct and aligned to 16 bytes."""
-    steps = zip(tensor.shape[:3], tensor.stride(), strict=False)
+def _eligible(call: KernelCall) -> bool:
+    p, mask = call.problem, call.scoring.mask
     return (
-        tensor.stride(3) == 1
-        and tensor.data_ptr() % 16 == 0
-        and all(size == 1 or (0 < step < 2**39 and step % 8 == 0) for size, step in steps)
-    )
-
-
-def _eligible(plan: Plan) -> bool:
-    p, mask = plan.problem, plan.rules.mask
-    return (
-        plan.architecture == ARCHITECTURE
-        and plan.dim in (64, 128)
-        and plan.value_dim == plan.dim
-        and min(plan.q_rows, plan.k_rows) > SHORT
-        and p.folded
-        # TMA loads whole tiles, so it would read the rows that lengths and boundaries rule out.
+        call.architecture == ARCHITECTURE
+        and call.dim in (64, 128)
+        and call.value_dim == call.dim
+        and min(call.q_rows, call.k_rows) > SHORT
+        and p.defers_scale
+        # TMA loads whole tiles, so it would read the rows that lengths and `cu_seqlens` rule out.
         and p.kv_lengths is None
-        and p.q_boundaries is None
+        and p.cu_seqlens_q is None
         and p.offsets is None
         and p.cos is None
         # The bits of a mask that is one column would take quadratic memory.
-        and (mask is None or (mask.key != 0 and p.mask_summary is not None))
-        and 0 < p.samples * plan.heads * plan.q_rows <= _MOST_QUERIES
-        and plan.device.type in DEVICES
+        and (mask is None or (mask.key != 0 and p.block_mask is not None))
+        and 0 < p.samples * call.heads * call.q_rows <= _MOST_QUERIES
+        and call.device.type != "cpu"  # Triton's interpreter does not run Gluon.
     )
 
 
-def _choose(tunable: Tunable[Variant], plan: Plan) -> Tiles | None:
-    if not _eligible(plan):
+def _choose(tunable: Tunable[HopperVariant], call: KernelCall) -> Tiles | None:
+    if not _eligible(call):
         return None
-    p, general = plan.problem, plan.variant
+    p, general = call.problem, call.variant
     features = general.banded, p.mask is not None, p.dropout_keys is not None
-    variant = Variant(plan.dim, general.queries, general.keys, *features)
+    variant = HopperVariant(call.dim, general.queries, general.keys, *features)
     tiles = tunable.tiles(ARCHITECTURE, variant)
     if tiles.family != "hopper" or not all(map(tma_accepts, p[:3])):
         return None
@@ -104,23 +94,23 @@ def _choose(tunable: Tunable[Variant], plan: Plan) -> Tiles | None:
     return tiles
 
 
-def try_forward(plan: Plan, out: Tensor, statistics: Statistics) -> bool:
-    """Run the Hopper forward pass if it is the choice for `plan`, and say whether it was."""
-    if tiles := _choose(FORWARD, plan):
+def try_forward(call: KernelCall, out: Tensor, stats: SoftmaxStats) -> bool:
+    """Run the Hopper forward pass if it is the choice for `call`, and say whether it was."""
+    if tiles := _choose(FORWARD, call):
         from fusedformer.kernels.attention.hopper import launch as passes
 
-        passes.forward(plan, tiles, out, statistics)
+        passes.forward(call, tiles, out, stats)
     return tiles is not None
 
 
 def try_backward(
-    plan: Plan, out: Tensor, d_out: Tensor, buffers: RowBuffers, gradients: list[Tensor]
+    call: KernelCall, out: Tensor, d_out: Tensor, buffers: RowBuffers, gradients: list[Tensor]
 ) -> bool:
     """The same for the backward pass, whose dQ does not repeat bit for bit."""
     if torch.are_deterministic_algorithms_enabled():
         return False
-    if tiles := _choose(BACKWARD, plan):
+    if tiles := _choose(BACKWARD, call):
         from fusedformer.kernels.attention.hopper import launch as passes
 
-        passes.backward(plan, tiles, out, d_out, buffers, gradients)
+        passes.backward(call, tiles, out, d_out, buffers, gradients)
     return tiles is not None

@@ -11,7 +11,7 @@ from fusedformer.kernels.attention.hopper.language import (
     wgmma,
 )
 
-PART = gl.constexpr(64)  # The rows of one wgmma, and so of one consumer.
+WGMMA_M = gl.constexpr(64)  # The rows of one wgmma, and so of one consumer.
 
 
 @constexpr_function
@@ -56,7 +56,7 @@ def matrix(blocks: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_m
 
 @jit
 def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
-    return gl.full([PART, COLUMNS], 0.0, gl.float32, accumulator_layout(COLUMNS))
+    return gl.full([WGMMA_M, COLUMNS], 0.0, gl.float32, accumulator_layout(COLUMNS))
 
 
 @jit
@@ -94,7 +94,7 @@ def start_product(a: gl.base_value, b: gl.shared_memory_descriptor) -> gl.base_v
 
 
 @jit
-def stage(buffer: gl.shared_memory_descriptor, tile: gl.tensor) -> None:
+def stage_for_tma(buffer: gl.shared_memory_descriptor, tile: gl.tensor) -> None:
     """Put `tile` where TMA can send it from. One thread starts and awaits a partition's sends."""
     tma_wait(0)
     sync_threads()
@@ -115,5 +115,5 @@ def send_rows(
 ) -> None:
     """Store `tile` from row `first` on, through one of `blocks`. TMA drops rows past the end."""
     index = pinned(gl.to_tensor(index))
-    stage(matrix(blocks, index), tile.to(tensor.dtype))
+    stage_for_tma(matrix(blocks, index), tile.to(tensor.dtype))
     tma_store(tensor, [sample, head, first, 0], blocks.index(index))

@@ -5,11 +5,11 @@ kernel does everything alone, without reading the output.
 """
 
 from fusedformer.kernels.attention.device.block_ranges import (
-    Span,
-    Walk,
-    key_span,
+    BlockRange,
+    OwnTile,
+    key_blocks,
     next_run,
-    query_span,
+    query_blocks,
 )
 from fusedformer.kernels.attention.device.gradients import (
     RowBuffers,
@@ -20,16 +20,16 @@ from fusedformer.kernels.attention.device.gradients import (
     store_bias_gradient,
 )
 from fusedformer.kernels.attention.device.loads import (
-    Source,
+    Operand,
     load_keys,
     load_queries,
     padded,
     store_keys,
     store_queries,
 )
-from fusedformer.kernels.attention.device.matmul import pair_products, weighted_sums
-from fusedformer.kernels.attention.device.scores import Rules, dots_gradient
-from fusedformer.kernels.attention.device.seqlen import Batch, locate, schedule
+from fusedformer.kernels.attention.device.matmul import matmul, matmul_nt
+from fusedformer.kernels.attention.device.scores import ScoreParams, dots_gradient
+from fusedformer.kernels.attention.device.seqlen import BatchInfo, locate, schedule
 from fusedformer.kernels.attention.portable.forward import SIZES
 from fusedformer.kernels.common.strided import Strided
 from fusedformer.kernels.runtime.language import tl, triton
@@ -37,97 +37,101 @@ from fusedformer.kernels.runtime.language import tl, triton
 
 @triton.jit(do_not_specialize=SIZES)
 def attention_backward_queries(
-    q: Source,
-    k: Source,
-    v: Source,
-    out: Source,
-    d_out: Source,
-    dq: Source,
-    rotated_q: Source,
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    out: Operand,
+    d_out: Operand,
+    dq: Operand,
+    rotated_q: Operand,
     d_bias: Strided | None,
     buffers: RowBuffers,
-    batch: Batch,
-    rules: Rules,
+    batch: BatchInfo,
+    scoring: ScoreParams,
     q_rows: int,
     k_rows: int,
     offset: int,
     tiles: int,
-    cohort: int,
-    DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    l2_swizzle: int,
+    HEAD_DIM: tl.constexpr,
+    HEAD_DIM_V: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     RUNS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """dQ of one tile of queries. It leaves their deltas and rotated values for the second pass."""
-    sample, head, rank = schedule(tl.program_id(0), tl.num_programs(0), tiles, batch.heads, cohort)
+    sample, head, rank = schedule(
+        tl.program_id(0), tl.num_programs(0), tiles, batch.heads, l2_swizzle
+    )
     sequence = locate(batch, sample, q_rows, k_rows, offset)
-    walk = Walk(head, (tiles - 1 - rank) * ROWS)
-    if walk.own >= sequence.q_len:
+    own = OwnTile(head, (tiles - 1 - rank) * BLOCK_M)
+    if own.start >= sequence.q_len:
         return
     kv_head = head // batch.group
-    lanes, key_lanes = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
-    queries = (walk.own + lanes)[:, None]
+    lanes, key_lanes = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
+    queries = (own.start + lanes)[:, None]
 
-    d_out_tile = load_queries(d_out, sequence, head, walk.own, lanes, VALUE_DIM)
-    out_tile = load_queries(out, sequence, head, walk.own, lanes, VALUE_DIM)
+    d_out_tile = load_queries(d_out, sequence, head, own.start, lanes, HEAD_DIM_V)
+    out_tile = load_queries(out, sequence, head, own.start, lanes, HEAD_DIM_V)
     sums = tl.sum(out_tile.to(tl.float32) * d_out_tile.to(tl.float32), 1)
-    delta = complete_delta(sums, buffers, sequence, head, walk.own + lanes)[:, None]
-    q_tile = load_queries(q, sequence, head, walk.own, lanes, DIM)
+    delta = complete_delta(sums, buffers, sequence, head, own.start + lanes)[:, None]
+    q_tile = load_queries(q, sequence, head, own.start, lanes, HEAD_DIM)
     if rotated_q.tensor is not None:
-        store_queries(rotated_q, sequence, head, walk.own, lanes, q_tile, DIM)
+        store_queries(rotated_q, sequence, head, own.start, lanes, q_tile, HEAD_DIM)
 
-    span = key_span(rules, sequence, walk.own, ROWS, COLUMNS)
-    total = tl.zeros([ROWS, padded(DIM)], tl.float32)
+    blocks = key_blocks(scoring, sequence, own.start, BLOCK_M, BLOCK_N)
+    dq_acc = tl.zeros([BLOCK_M, padded(HEAD_DIM)], tl.float32)
     for MASKED in tl.static_range(1 if RUNS == "single" else 0, 2):
         start, stop = next_run(
-            rules, sequence, span, walk, span.first, ROWS, COLUMNS, True, MASKED, RUNS
+            scoring, sequence, blocks, own, blocks.first, BLOCK_M, BLOCK_N, True, MASKED, RUNS
         )
         while start < stop:
             for index in range(start, stop):
-                first = index * COLUMNS
+                first = index * BLOCK_N
                 keys = (first + key_lanes)[None, :]
-                k_tile = load_keys(k, sequence, kv_head, first, key_lanes, DIM, MASKED)
-                v_tile = load_keys(v, sequence, kv_head, first, key_lanes, VALUE_DIM, MASKED)
-                dots = pair_products(q_tile, k_tile, PRECISION)
-                d_weights = pair_products(d_out_tile, v_tile, PRECISION)
+                k_tile = load_keys(k, sequence, kv_head, first, key_lanes, HEAD_DIM, MASKED)
+                v_tile = load_keys(v, sequence, kv_head, first, key_lanes, HEAD_DIM_V, MASKED)
+                dots = matmul_nt(q_tile, k_tile, PRECISION)
+                d_weights = matmul_nt(d_out_tile, v_tile, PRECISION)
                 tile = recompute(
-                    dots, d_weights, buffers, rules, sequence, head, queries, keys, MASKED
+                    dots, d_weights, buffers, scoring, sequence, head, queries, keys, MASKED
                 )
                 d_scores = scores_gradient(tile, delta)
                 if d_bias is not None:
-                    store_bias_gradient(d_bias, d_scores, rules, sequence, head, queries, keys)
-                d_dots = dots_gradient(d_scores, dots, tile.scores, rules, MASKED)
-                total = weighted_sums(d_dots, k_tile, total, PRECISION)
+                    store_bias_gradient(d_bias, d_scores, scoring, sequence, head, queries, keys)
+                d_dots = dots_gradient(d_scores, dots, tile.scores, scoring, MASKED)
+                dq_acc = matmul(d_dots, k_tile, dq_acc, PRECISION)
             start, stop = next_run(
-                rules, sequence, span, walk, stop, ROWS, COLUMNS, True, MASKED, RUNS
+                scoring, sequence, blocks, own, stop, BLOCK_M, BLOCK_N, True, MASKED, RUNS
             )
-    store_queries(dq, sequence, head, walk.own, lanes, total * rules.scale + sequence.fault, DIM)
+    store_queries(
+        dq, sequence, head, own.start, lanes, dq_acc * scoring.scale + sequence.fault, HEAD_DIM
+    )
 
 
 @triton.jit(do_not_specialize=SIZES)
 def attention_backward_keys(
-    q: Source,
-    k: Source,
-    v: Source,
-    d_out: Source,
-    dq: Source,
-    dk: Source,
-    dv: Source,
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    d_out: Operand,
+    dq: Operand,
+    dk: Operand,
+    dv: Operand,
     d_bias: Strided | None,
     buffers: RowBuffers,
-    batch: Batch,
-    rules: Rules,
+    batch: BatchInfo,
+    scoring: ScoreParams,
     q_rows: int,
     k_rows: int,
     offset: int,
     tiles: int,
-    cohort: int,
-    DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    l2_swizzle: int,
+    HEAD_DIM: tl.constexpr,
+    HEAD_DIM_V: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     RUNS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
@@ -136,44 +140,46 @@ def attention_backward_keys(
     If `dk` or `dv` is absent, the compiler drops the work that only it needs.
     """
     kv_heads = batch.heads // batch.group
-    sample, kv_head, rank = schedule(tl.program_id(0), tl.num_programs(0), tiles, kv_heads, cohort)
+    sample, kv_head, rank = schedule(
+        tl.program_id(0), tl.num_programs(0), tiles, kv_heads, l2_swizzle
+    )
     sequence = locate(batch, sample, q_rows, k_rows, offset)
-    own = rank * COLUMNS
+    first_key = rank * BLOCK_N
     if dq.tensor is None:
-        if own >= sequence.k_stored:
+        if first_key >= sequence.k_stored:
             return
-        span = query_span(rules, sequence, own, COLUMNS, ROWS)
+        blocks = query_blocks(scoring, sequence, first_key, BLOCK_N, BLOCK_M)
     else:
-        span = Span(0, 0, 0, tl.cdiv(sequence.q_len, ROWS))
-    lanes, key_lanes = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
-    keys = (own + key_lanes)[:, None]
+        blocks = BlockRange(0, 0, 0, tl.cdiv(sequence.q_len, BLOCK_M))
+    lanes, key_lanes = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
+    keys = (first_key + key_lanes)[:, None]
 
-    k_tile = load_keys(k, sequence, kv_head, own, key_lanes, DIM)
-    v_tile = load_keys(v, sequence, kv_head, own, key_lanes, VALUE_DIM)
-    k_total = tl.zeros([COLUMNS, padded(DIM)], tl.float32)
-    v_total = tl.zeros([COLUMNS, padded(VALUE_DIM)], tl.float32)
+    k_tile = load_keys(k, sequence, kv_head, first_key, key_lanes, HEAD_DIM)
+    v_tile = load_keys(v, sequence, kv_head, first_key, key_lanes, HEAD_DIM_V)
+    dk_acc = tl.zeros([BLOCK_N, padded(HEAD_DIM)], tl.float32)
+    dv_acc = tl.zeros([BLOCK_N, padded(HEAD_DIM_V)], tl.float32)
     for member in range(batch.group):
         head = kv_head * batch.group + member
-        walk = Walk(head, own)
+        own = OwnTile(head, first_key)
         for MASKED in tl.static_range(1 if RUNS == "single" else 0, 2):
             start, stop = next_run(
-                rules, sequence, span, walk, span.first, ROWS, COLUMNS, False, MASKED, RUNS
+                scoring, sequence, blocks, own, blocks.first, BLOCK_M, BLOCK_N, False, MASKED, RUNS
             )
             while start < stop:
                 for index in range(start, stop):
-                    first = index * ROWS
+                    first = index * BLOCK_M
                     queries = (first + lanes)[None, :]
-                    q_tile = load_queries(q, sequence, head, first, lanes, DIM, MASKED)
+                    q_tile = load_queries(q, sequence, head, first, lanes, HEAD_DIM, MASKED)
                     d_out_tile = load_queries(
-                        d_out, sequence, head, first, lanes, VALUE_DIM, MASKED
+                        d_out, sequence, head, first, lanes, HEAD_DIM_V, MASKED
                     )
-                    dots = pair_products(k_tile, q_tile, PRECISION)
-                    d_weights = pair_products(v_tile, d_out_tile, PRECISION)
+                    dots = matmul_nt(k_tile, q_tile, PRECISION)
+                    d_weights = matmul_nt(v_tile, d_out_tile, PRECISION)
                     tile = recompute(
-                        dots, d_weights, buffers, rules, sequence, head, queries, keys, MASKED
+                        dots, d_weights, buffers, scoring, sequence, head, queries, keys, MASKED
                     )
                     if dv.tensor is not None:
-                        v_total = weighted_sums(tile.weights, d_out_tile, v_total, PRECISION)
+                        dv_acc = matmul(tile.weights, d_out_tile, dv_acc, PRECISION)
                     if dq.tensor is None:
                         delta = load_delta(dots, buffers, sequence, head, queries, MASKED)
                     else:
@@ -183,19 +189,21 @@ def attention_backward_keys(
                         ]
                     d_scores = scores_gradient(tile, delta)
                     if d_bias is not None:
-                        store_bias_gradient(d_bias, d_scores, rules, sequence, head, queries, keys)
-                    d_dots = dots_gradient(d_scores, dots, tile.scores, rules, MASKED)
+                        store_bias_gradient(
+                            d_bias, d_scores, scoring, sequence, head, queries, keys
+                        )
+                    d_dots = dots_gradient(d_scores, dots, tile.scores, scoring, MASKED)
                     d_dots = d_dots.to(q_tile.dtype)
                     if dk.tensor is not None:
-                        k_total = weighted_sums(d_dots, q_tile, k_total, PRECISION)
+                        dk_acc = matmul(d_dots, q_tile, dk_acc, PRECISION)
                     if dq.tensor is not None:
-                        q_total = weighted_sums(tl.trans(d_dots), k_tile, None, PRECISION)
-                        q_total = q_total * rules.scale + sequence.fault
-                        store_queries(dq, sequence, head, first, lanes, q_total, DIM)
+                        dq_acc = matmul(tl.trans(d_dots), k_tile, None, PRECISION)
+                        dq_acc = dq_acc * scoring.scale + sequence.fault
+                        store_queries(dq, sequence, head, first, lanes, dq_acc, HEAD_DIM)
                 start, stop = next_run(
-                    rules, sequence, span, walk, stop, ROWS, COLUMNS, False, MASKED, RUNS
+                    scoring, sequence, blocks, own, stop, BLOCK_M, BLOCK_N, False, MASKED, RUNS
                 )
     if dk.tensor is not None:
-        store_keys(dk, sequence, kv_head, own, key_lanes, k_total * rules.scale, DIM)
+        store_keys(dk, sequence, kv_head, first_key, key_lanes, dk_acc * scoring.scale, HEAD_DIM)
     if dv.tensor is not None:
-        store_keys(dv, sequence, kv_head, own, key_lanes, v_total, VALUE_DIM)
+        store_keys(dv, sequence, kv_head, first_key, key_lanes, dv_acc, HEAD_DIM_V)

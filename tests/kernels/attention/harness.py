@@ -10,6 +10,7 @@ import fusedformer as ff
 from fusedformer.kernels import accuracy, tiles
 from fusedformer.kernels.accuracy.attention_terms import attention_terms
 from fusedformer.kernels.common.dropout import draw_keys, dropout_factors
+from fusedformer.kernels.common.varlen import token_places
 from fusedformer.kernels.reference import attention as reference
 from fusedformer.kernels.rope.tables import tables_at
 from fusedformer.kernels.runtime.launch import record_launches
@@ -119,8 +120,7 @@ def check_packed(device, q_lengths, k_lengths, *, dtype=torch.float32, spare=0, 
     def terms(inputs, gradients):
         """Those of the same attention, written with a block-diagonal mask."""
         owners = [
-            reference.token_places(options[f"cu_seqlens_{name}"], len(inputs[name]))[0]
-            for name in "qk"
+            token_places(options[f"cu_seqlens_{name}"], len(inputs[name]))[0] for name in "qk"
         ]
         dense = {n: x.transpose(0, 1)[None] if x.ndim == 3 else x for n, x in inputs.items()}
         incoming = [gradients[0].transpose(0, 1)[None]]

@@ -1,4 +1,4 @@
-"""The attention kernels, compiled for cards that are absent."""
+"""The attention kernels, compiled for GPUs that are absent."""
 
 import random
 
@@ -7,7 +7,7 @@ import torch
 import triton
 
 import fusedformer as ff
-from fusedformer.kernels.attention import plan
+from fusedformer.kernels.attention import kernel_call
 from fusedformer.kernels.offline.compiler import compile_for, compile_launch, dry_run
 from fusedformer.kernels.offline.configurations import ATTENTION
 from fusedformer.kernels.runtime.backend import SHARED_MEMORY
@@ -56,7 +56,7 @@ def test_other_architectures(architecture, name):
 
 @slow
 @pytest.mark.parametrize("dim", [128, 256])
-def test_wide_fp32_heads_with_a_bias_fit_a_small_card(dim):
+def test_wide_fp32_heads_with_a_bias_fit_a_small_gpu(dim):
     bias = torch.empty(1, 2, 512, 512, device="meta", requires_grad=True)
     with compile_for(86) as binaries:
         train(*qkv("meta", (2, 2, 512, dim)), bias=bias)
@@ -110,13 +110,13 @@ def test_grids_stay_within_cudas_limits(shape):
 
 
 def test_a_kernel_that_overflows_shared_memory_gives_up_stages(device, launches, monkeypatch):
-    real = plan.launch
+    real = kernel_call.launch
 
     def launch(*args, stages=1, **options):
         if stages > 1:
             raise triton.OutOfResources(2, 1, "shared memory")
         real(*args, stages=stages, **options)
 
-    monkeypatch.setattr(plan, "launch", launch)
+    monkeypatch.setattr(kernel_call, "launch", launch)
     check(*qkv(device, (1, 1, 140, 16), dtype=torch.half))
     assert {launch.options["num_stages"] for launch in launches} == {1}

@@ -27,7 +27,7 @@ BAD = [
     ({"dropout_p": float("nan")}, "between 0 and 1"),
     ({"scale": float("inf")}, "finite"),
     ({"softcap": 0.0}, "None for no cap"),
-    ({"window": 4}, r"\(behind, ahead\)"),
+    ({"window": 4}, r"\(left, right\)"),
     ({"window": (-1, -1)}, "None for unbounded"),
     ({"q_offset": 1.5}, "must be an int"),
     ({"q_offset": torch.zeros(3, dtype=torch.long)}, "one entry per sample"),

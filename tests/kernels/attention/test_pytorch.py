@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import fusedformer as ff
-from fusedformer.kernels.attention.device.block_mask import summarise
+from fusedformer.kernels.attention.device.block_mask import build_block_mask
 from fusedformer.kernels.attention.problem import Problem
 from fusedformer.kernels.common.dropout import draw_keys
 from fusedformer.kernels.offline.compiler import dry_run
@@ -124,13 +124,13 @@ def test_opcheck(device):
         bias=torch.randn(1, 2, 1, 5, device=device, requires_grad=True),
         sinks=torch.randn(2, device=device, requires_grad=True),
         mask=mask,
-        mask_summary=summarise(mask, 5, False),
+        block_mask=build_block_mask(mask, 5, False),
         dropout_keys=draw_keys(10, 5, device),
         dropout_p=0.2,
-        ahead=0,
+        window_right=0,
     )
     torch.library.opcheck(torch.ops.fusedformer.attention, tuple(problem))
-    torch.library.opcheck(torch.ops.fusedformer.attention_mask_summary, (mask, 5, False))
+    torch.library.opcheck(torch.ops.fusedformer.attention_block_mask, (mask, 5, False))
 
 
 def _second_derivatives(function, inputs):

@@ -28,7 +28,7 @@ ON_HOPPER = [
 
 
 def programs(count):
-    """Launch at most `count` programs, so that even a small input gives each several jobs."""
+    """Launch at most `count` programs, so that even a small input gives each several work tiles."""
     launch = "fusedformer.kernels.attention.hopper.launch"
     return mock.patch(f"{launch}.multiprocessors", return_value=count)
 
@@ -83,7 +83,7 @@ def window_with_sinks(device, dim):
 
 
 def rows_and_keys_that_see_nothing(device, dim):
-    """Whole jobs without a tile, in both passes."""
+    """Whole work tiles without a tile, in both passes."""
     check(*qkv(device, (1, 2, 400, dim), 400, dtype=BF16), causal=True, q_offset=-260)
 
 
@@ -129,7 +129,7 @@ CASES = [
 
 
 def forward_candidates(dim, extras):
-    variant = selection.Variant(dim, 1024, 1024, banded=False, mask=extras, dropout=extras)
+    variant = selection.HopperVariant(dim, 1024, 1024, banded=False, mask=extras, dropout=extras)
     return selection.FORWARD.candidates(selection.ARCHITECTURE, variant)[1:]
 
 

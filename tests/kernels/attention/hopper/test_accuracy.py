@@ -39,7 +39,7 @@ def test_the_other_forward_tiles(dim, extras):
 
 
 @pytest.mark.parametrize("dim", [64, 128])
-def test_one_program_takes_many_jobs_of_one_tile_or_none(dim):
+def test_one_program_takes_many_work_tiles_of_one_tile_or_none(dim):
     mask = documents("cuda", 128, 128, 128, 100)
     mask[128:256] = False
     with programs(1):
@@ -87,7 +87,7 @@ def test_each_pass_works_with_the_other_familys(portable):
 @pytest.mark.hardware
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("kind", ["full", "causal", "masked"])
-def test_many_jobs_for_each_program_of_a_whole_gpu(kind, dim):
+def test_many_work_tiles_for_each_program_of_a_whole_gpu(kind, dim):
     options = {"causal": kind == "causal"}
     if kind == "masked":
         options |= {"mask": documents("cuda", 700, 90, 1, 1310), "dropout_p": 0.1}

@@ -73,8 +73,8 @@ def test_the_softmax_runs_under_a_product(label):
 @pytest.mark.slow
 def test_without_its_barrier_the_overlap_is_lost(tmp_path, monkeypatch):
     """Shows that the test above can fail. If this one does, ptxas no longer needs the barrier."""
-    barrier = "        ticket = receive_ticket(shared.keys, step + 1)\n"
-    wait = "        total, operand = wgmma_wait(0, deps=[sums, operand])\n"
+    barrier = "        tile_info = wait_for_tile_info(smem.k_pipeline, step + 1)\n"
+    wait = "        acc, operand = wgmma_wait(0, deps=[sums, operand])\n"
     source = inspect.getsource(forward)
     assert barrier + wait in source
     path = tmp_path / "unpinned.py"

@@ -6,15 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attention.device.loads import ABSENT, Source, operand, padded_width
-from fusedformer.kernels.attention.device.scores import Pairs, Rules
-from fusedformer.kernels.attention.device.seqlen import Batch, Packing
+from fusedformer.kernels.attention.device.loads import ABSENT, Operand, padded_width, tensor_ref
+from fusedformer.kernels.attention.device.scores import MaskOrBias, ScoreParams
+from fusedformer.kernels.attention.device.seqlen import BatchInfo, Varlen
 from fusedformer.kernels.attention.heuristics import SHORT, Variant, length_class
-from fusedformer.kernels.attention.portable.varlen_fill import Packed, attention_fill_unused
-from fusedformer.kernels.attention.problem import Problem
+from fusedformer.kernels.attention.portable.varlen_fill import Packed, attention_varlen_fill
+from fusedformer.kernels.attention.problem import MASKED_SCORE, Problem
 from fusedformer.kernels.common.dropout import describe_dropout
 from fusedformer.kernels.common.strided import Strided
-from fusedformer.kernels.reference.attention import HIDDEN_SCORE
 from fusedformer.kernels.rope.rotation import describe_angles
 from fusedformer.kernels.rope.tables import RopeTables
 from fusedformer.kernels.runtime.backend import architecture
@@ -23,7 +22,7 @@ from fusedformer.kernels.runtime.launch import ceil_div, launch
 from fusedformer.kernels.tiles import Tiles
 
 # How much of the L2 cache the keys and values of the heads that run together may take.
-_COHORT_BYTES = 16 << 20
+_L2_SWIZZLE_BYTES = 16 << 20
 
 _FLAGS = (tl.constexpr(False), tl.constexpr(True))
 
@@ -33,11 +32,11 @@ def broadcast_strides(tensor: Tensor) -> list[int]:
     return [step * (size > 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
-def _pairs(tensor: Tensor | None, k_len: int) -> Pairs | None:
+def _mask_or_bias(tensor: Tensor | None, k_len: int) -> MaskOrBias | None:
     if tensor is None:
         return None
     batch, head, query, key = broadcast_strides(tensor)
-    return Pairs(tensor, batch, head, query, key, k_len, _FLAGS[query != 0])
+    return MaskOrBias(tensor, batch, head, query, key, k_len, _FLAGS[query != 0])
 
 
 def broadcast(tensor: Tensor | None) -> Strided | None:
@@ -50,7 +49,7 @@ def _precision(q: Tensor) -> str:
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "fp32"
 
 
-class Plan:
+class KernelCall:
     """The kernel arguments of one problem, and the way to launch a kernel with them."""
 
     def __init__(self, problem: Problem) -> None:
@@ -59,63 +58,65 @@ class Plan:
         self.architecture = architecture(self.device)
         _, self.heads, self.q_rows, self.dim = p.q.shape
         _, self.kv_heads, self.k_rows, self.value_dim = p.v.shape
-        self.max_q, self.max_k = p.longest
+        self.max_seqlen_q, self.max_seqlen_k = p.longest
         self.group = self.heads // self.kv_heads if self.kv_heads else 1
 
-        packing = None
-        if p.q_boundaries is not None:
-            packing = Packing(p.q_boundaries, p.k_boundaries, int(p.align == "bottom_right"))
-        self.batch = Batch(self.heads, self.group, p.offsets, p.kv_lengths, packing)
+        varlen = None
+        if p.cu_seqlens_q is not None:
+            varlen = Varlen(p.cu_seqlens_q, p.cu_seqlens_k, int(p.align == "bottom_right"))
+        self.batch = BatchInfo(self.heads, self.group, p.offsets, p.kv_lengths, varlen)
 
         scale = self.dim**-0.5 if p.scale is None else p.scale
-        self.rules = rules = Rules(
+        self.scoring = scoring = ScoreParams(
             scale,
-            scale * math.log2(math.e) if p.folded else None,
-            p.behind,
-            p.ahead,
-            _pairs(p.mask, self.k_rows),
-            broadcast(p.mask_summary),
-            HIDDEN_SCORE if p.blind_mean else None,
+            scale * math.log2(math.e) if p.defers_scale else None,
+            p.window_left,
+            p.window_right,
+            _mask_or_bias(p.mask, self.k_rows),
+            broadcast(p.block_mask),
+            MASKED_SCORE if p.average_masked_rows else None,
             p.softcap,
-            _pairs(p.bias, self.k_rows),
-            broadcast(p.bias_summary),
+            _mask_or_bias(p.bias, self.k_rows),
+            broadcast(p.bias_block_mask),
             None if p.slopes is None else broadcast(p.slopes[..., None, None]),
-            describe_dropout(p.dropout_keys, self.max_k, p.dropout_p),
+            describe_dropout(p.dropout_keys, self.max_seqlen_k, p.dropout_p),
         )
 
         self.angles = None
         if p.cos is not None and p.sin is not None:
             self.angles = describe_angles(RopeTables(p.cos, p.sin, p.interleaved))
-        self.q = Source(operand(p.q), self.angles)
-        self.k = Source(operand(p.k), self.angles) if p.rotated_k is None else plain(p.rotated_k)
-        self.v = plain(p.v)
+        self.q = Operand(tensor_ref(p.q), self.angles)
+        self.k = (
+            Operand(tensor_ref(p.k), self.angles) if p.rotated_k is None else operand(p.rotated_k)
+        )
+        self.v = operand(p.v)
 
-        pair_bytes = 0
-        for pairs in (rules.mask, rules.bias):
-            if pairs is not None and pairs.query:
-                pair_bytes += pairs.ptr.element_size()
+        mask_bytes = 0
+        for mask_or_bias in (scoring.mask, scoring.bias):
+            if mask_or_bias is not None and mask_or_bias.query:
+                mask_bytes += mask_or_bias.ptr.element_size()
         self.variant = Variant(
             _precision(p.q),
             padded_width(max(self.dim, self.value_dim)),
-            length_class(self.max_q),
-            length_class(self.max_k),
-            p.behind is not None or p.ahead is not None,
-            pair_bytes,
-            bool(rules.dropout or rules.softcap or rules.slopes),
+            length_class(self.max_seqlen_q),
+            length_class(self.max_seqlen_k),
+            p.window_left is not None or p.window_right is not None,
+            mask_bytes,
+            bool(scoring.dropout or scoring.softcap or scoring.slopes),
             self.angles is not None,
         )
 
     def runs(self, walked: int) -> str:
         """How a kernel finds its tiles along an axis of length `walked`: see `next_run`."""
-        if self.problem.mask_summary is not None or self.problem.bias_summary is not None:
-            return "summary"
+        if self.problem.block_mask is not None or self.problem.bias_block_mask is not None:
+            return "block_mask"
         return "single" if walked <= SHORT or self.problem.mask is not None else "band"
 
     def sizes(self, tiles: int) -> tuple[int, int, int, int, int]:
         """The arguments named in `forward.SIZES`."""
-        head_bytes = self.max_k * (self.dim + self.value_dim) * self.problem.k.element_size()
-        cohort = max(_COHORT_BYTES // max(head_bytes, 1 << 16), 1) * self.group
-        return self.q_rows, self.k_rows, self.problem.offset, tiles, cohort
+        head_bytes = self.max_seqlen_k * (self.dim + self.value_dim) * self.problem.k.element_size()
+        l2_swizzle = max(_L2_SWIZZLE_BYTES // max(head_bytes, 1 << 16), 1) * self.group
+        return self.q_rows, self.k_rows, self.problem.offset, tiles, l2_swizzle
 
     def launch(
         self, kernel: Any, grid: tuple[int, ...], tiles: Tiles, *args: Any, **constants: Any
@@ -126,10 +127,10 @@ class Plan:
                 grid,
                 self.device,
                 *args,
-                DIM=self.dim,
-                VALUE_DIM=self.value_dim,
-                ROWS=tiles.rows,
-                COLUMNS=tiles.columns,
+                HEAD_DIM=self.dim,
+                HEAD_DIM_V=self.value_dim,
+                BLOCK_M=tiles.rows,
+                BLOCK_N=tiles.columns,
                 PRECISION=self.variant.precision,
                 warps=tiles.warps,
                 stages=tiles.stages,
@@ -142,33 +143,33 @@ class Plan:
                 raise
             self.launch(kernel, grid, tiles._replace(stages=tiles.stages - 1), *args, **constants)
 
-    def fill_unused(self, by_query: Tensor, *by_key: Tensor) -> None:
-        """Complete a packed output, or dQ, dK and dV: see `unused.py`."""
-        packing = self.batch.packing
-        if packing is None:
+    def varlen_fill(self, by_query: Tensor, *by_key: Tensor) -> None:
+        """Complete a packed output, or dQ, dK and dV: see `varlen_fill.py`."""
+        varlen = self.batch.varlen
+        if varlen is None:
             return
-        keyed = [Packed(operand(x), self.kv_heads, packing.k_boundaries) for x in by_key]
+        keyed = [Packed(tensor_ref(x), self.kv_heads, varlen.cu_seqlens_k) for x in by_key]
         launch(
-            attention_fill_unused,
+            attention_varlen_fill,
             (min(ceil_div(max(self.q_rows, self.k_rows), 256), 64),),
             self.device,
-            Packed(operand(by_query), self.heads, packing.q_boundaries),
+            Packed(tensor_ref(by_query), self.heads, varlen.cu_seqlens_q),
             *(keyed or [Packed(ABSENT.tensor, 0, None)] * 2),
-            packing,
+            varlen,
             self.problem.samples,
             self.q_rows,
             self.k_rows,
-            self.max_q,
-            self.max_k,
-            DIM=self.dim,
-            VALUE_DIM=self.value_dim,
+            self.max_seqlen_q,
+            self.max_seqlen_k,
+            HEAD_DIM=self.dim,
+            HEAD_DIM_V=self.value_dim,
             EQUAL_LENGTHS=self.problem.align == "equal",
         )
 
 
-def plain(tensor: Tensor) -> Source:
+def operand(tensor: Tensor) -> Operand:
     """`tensor` as a kernel argument that is not rotated."""
-    return Source(operand(tensor), None)
+    return Operand(tensor_ref(tensor), None)
 
 
 def empty_like_heads(like: Tensor, width: int) -> Tensor:
