@@ -1,6 +1,8 @@
 """Fused Triton kernels for attention, RoPE and norms, and `swap` to put them into a model."""
 
+from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
@@ -8,7 +10,6 @@ __version__ = "0.1.0"
 if not Path(__file__).with_name("kernels").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
-from fusedformer.benchmarks.profile.step import profile
 from fusedformer.kernels.activation.bias_relu import bias_relu_dropout
 from fusedformer.kernels.activation.gated import swiglu
 from fusedformer.kernels.attention.api import attention, attention_with_lse, varlen_attention
@@ -50,3 +51,15 @@ __all__ = [
     "unswap",
     "varlen_attention",
 ]
+
+# The tools that measure are imported on first use: running a model needs none of them.
+_TOOLS = {"profile": "fusedformer.benchmarks.profile.step"}
+
+if TYPE_CHECKING:
+    from fusedformer.benchmarks.profile.step import profile
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _TOOLS:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_TOOLS[name]), name)
