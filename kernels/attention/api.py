@@ -1,37 +1,33 @@
-"""`attention`, `attention_with_lse` and `varlen_attention`."""
-
-from typing import Literal, TypedDict, Unpack
+"""The public attention functions: signatures and their documentation."""
 
 from torch import Tensor
 
-from fusedformer.kernels.attention import checks
-from fusedformer.kernels.attention.checks import Window
-from fusedformer.kernels.attention.device.seqlen import POSITION_LIMIT
+from fusedformer.kernels.attention.checks import Alignment, BlindRows, Window
 from fusedformer.kernels.attention.dispatch import solve
-from fusedformer.kernels.attention.problem import Problem
-from fusedformer.kernels.common.dropout import check_probability
-from fusedformer.kernels.rope.tables import RopeTables, check_tables
+from fusedformer.kernels.attention.normalize import padded_problem, varlen_problem
+from fusedformer.kernels.rope.tables import RopeTables
 
 
-class AttentionOptions(TypedDict, total=False):
-    """The keyword arguments of `attention`."""
-
-    mask: Tensor | None
-    causal: bool
-    scale: float | None
-    dropout_p: float
-    rope: RopeTables | None
-    q_offset: int | Tensor | None
-    kv_lengths: Tensor | None
-    window: Window | None
-    softcap: float | None
-    bias: Tensor | None
-    alibi_slopes: Tensor | None
-    sinks: Tensor | None
-    blind_rows: Literal["zeros", "mean"]
-
-
-def attention(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[AttentionOptions]) -> Tensor:
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    rope: RopeTables | None = None,
+    q_offset: int | Tensor | None = None,
+    kv_lengths: Tensor | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    blind_rows: BlindRows = "zeros",
+    deterministic: bool = False,
+) -> Tensor:
     """`softmax(q @ k.mT * scale) @ v`, of shape `[B, H, Lq, Dv]`, without the score matrix.
 
     A key is visible only if `mask`, `causal`, `window` and `kv_lengths` all allow it.
@@ -54,20 +50,32 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[AttentionOption
         sinks: `[H]`. One more logit in each softmax, with no value.
         blind_rows: What a row that sees nothing returns. `"mean"` is the mean of `v`, which
             filling the scores that `mask` hides with -1e9 gives.
+        deterministic: Use only kernels whose gradients repeat bit for bit, as
+            `torch.use_deterministic_algorithms(True)` does for all calls.
     """
-    return solve(_padded_problem(q, k, v, **options))[0]
+    problem = padded_problem(
+        q,
+        k,
+        v,
+        mask=mask,
+        causal=causal,
+        scale=scale,
+        dropout_p=dropout_p,
+        rope=rope,
+        q_offset=q_offset,
+        kv_lengths=kv_lengths,
+        window=window,
+        softcap=softcap,
+        bias=bias,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        blind_rows=blind_rows,
+        deterministic=deterministic,
+    )
+    return solve(problem)[0]
 
 
 def attention_with_lse(
-    q: Tensor, k: Tensor, v: Tensor, **options: Unpack[AttentionOptions]
-) -> tuple[Tensor, Tensor]:
-    """The output of `attention`, and its fp32 log-sum-exp `[B, H, Lq]`. Both are differentiable."""
-    out, lse = solve(_padded_problem(q, k, v, **options), with_lse=True)
-    assert lse is not None
-    return out, lse
-
-
-def _padded_problem(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -84,48 +92,32 @@ def _padded_problem(
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
-    blind_rows: Literal["zeros", "mean"] = "zeros",
-) -> Problem:
-    q, k, v = checks.check_inputs(q, k, v, "[batch, heads, length, head_dim]")
-    checks.check_shapes(q, k, v)
-    q_len, k_len = q.shape[2], k.shape[2]
-    p = _problem(
-        q, k, v, q.shape[0], causal, scale, dropout_p, window, softcap, alibi_slopes, sinks
+    blind_rows: BlindRows = "zeros",
+    deterministic: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The output of `attention`, and its fp32 log-sum-exp `[B, H, Lq]`. Both are differentiable."""
+    problem = padded_problem(
+        q,
+        k,
+        v,
+        mask=mask,
+        causal=causal,
+        scale=scale,
+        dropout_p=dropout_p,
+        rope=rope,
+        q_offset=q_offset,
+        kv_lengths=kv_lengths,
+        window=window,
+        softcap=softcap,
+        bias=bias,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        blind_rows=blind_rows,
+        deterministic=deterministic,
     )
-    banded = p.window_left is not None or p.window_right is not None
-
-    if isinstance(q_offset, Tensor):
-        lowest, highest = 1 - POSITION_LIMIT, POSITION_LIMIT - 1
-        if rope is not None:
-            lowest, highest = 0, rope[0].shape[-2] - q_len
-        p = p._replace(offsets=checks.check_per_sample("q_offset", q_offset, q, lowest, highest))
-    elif q_offset is not None:
-        checks.check_offset(q_offset, rope is not None)
-        p = p._replace(offset=q_offset)
-    elif banded and q_len != k_len:
-        raise ValueError(
-            f"causal or window with {q_len} queries and {k_len} keys needs q_offset: pass "
-            "q_offset=0 to align the first query with the first key (top-left, as PyTorch does), "
-            f"or q_offset={k_len - q_len} to align the last ones (bottom-right, as FlashAttention "
-            "does)."
-        )
-    if kv_lengths is not None:
-        p = p._replace(kv_lengths=checks.check_per_sample("kv_lengths", kv_lengths, q, 0, k_len))
-    if mask is not None or bias is not None:
-        p = p._replace(
-            mask=checks.check_mask_or_bias("mask", mask, q, k),
-            bias=checks.check_mask_or_bias("bias", bias, q, k),
-        )
-    if blind_rows != "zeros":
-        if blind_rows != "mean" or banded or not (bias is None and kv_lengths is None):
-            raise ValueError(
-                "blind_rows must be 'zeros', or 'mean' without causal, window, kv_lengths and "
-                f"bias, got {blind_rows!r}. Put those restrictions into `mask`."
-            )
-        p = p._replace(average_masked_rows=mask is not None)
-    if rope is not None:
-        p = _with_tables(p, rope, (p.offset + q_len, k_len))
-    return p
+    out, lse = solve(problem, with_lse=True)
+    assert lse is not None
+    return out, lse
 
 
 def varlen_attention(
@@ -138,14 +130,16 @@ def varlen_attention(
     max_seqlen_k: int,
     *,
     causal: bool = False,
-    align: Literal["top_left", "bottom_right"] | None = None,
+    align: Alignment | None = None,
     scale: float | None = None,
     dropout_p: float = 0.0,
     rope: RopeTables | None = None,
+    kv_lengths: Tensor | None = None,
     window: Window | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    deterministic: bool = False,
 ) -> Tensor:
     """Attention within each of several sequences that are laid end to end.
 
@@ -158,70 +152,77 @@ def varlen_attention(
         cu_seqlens_k: The same for the keys.
         max_seqlen_q: At least the longest sequence's queries.
         max_seqlen_k: At least its keys.
+        kv_lengths: `[sequences]`. Only so many of each sequence's keys are used.
         align: Whether the first or the last query and key of a sequence share a position. Needed
             with `causal` or `window` if their counts differ.
 
     The other options are those of `attention`, with positions counted in each sequence.
     """
-    q, k, v = checks.check_inputs(q, k, v, "[tokens, heads, head_dim]")
-    q_ends = checks.check_cu_seqlens("cu_seqlens_q", cu_seqlens_q, q, max_seqlen_q)
-    k_ends = checks.check_cu_seqlens("cu_seqlens_k", cu_seqlens_k, k, max_seqlen_k)
-    q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
-    checks.check_shapes(q, k, v)
-    samples = q_ends.shape[0] - 1
-    p = _problem(q, k, v, samples, causal, scale, dropout_p, window, softcap, alibi_slopes, sinks)
-    banded = p.window_left is not None or p.window_right is not None
-    if banded and align is None and (q.shape[2] != k.shape[2] or max_seqlen_q != max_seqlen_k):
-        raise ValueError(checks.UNALIGNED_SEQUENCES)
-    p = p._replace(
-        cu_seqlens_q=q_ends,
-        cu_seqlens_k=k_ends,
-        max_seqlen_q=max_seqlen_q,
-        max_seqlen_k=max_seqlen_k,
-        align=checks.check_alignment(align, banded, q_ends, k_ends),
-    )
-    if rope is not None:
-        p = _with_tables(p, rope, p.longest)
-    return solve(p)[0].transpose(1, 2).squeeze(0)
-
-
-def _problem(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    samples: int,
-    causal: bool,
-    scale: float | None,
-    dropout_p: float,
-    window: Window | None,
-    softcap: float | None,
-    alibi_slopes: Tensor | None,
-    sinks: Tensor | None,
-) -> Problem:
-    """The options that padded and packed sequences share."""
-    check_probability(dropout_p)
-    window_left, window_right = checks.check_band(causal, window)
-    scale, softcap = checks.check_numbers(scale, softcap)
-    return Problem(
+    problem = varlen_problem(
         q,
         k,
         v,
-        sinks=checks.check_sinks(sinks, q),
-        slopes=checks.check_slopes(alibi_slopes, samples, q),
-        window_left=window_left,
-        window_right=window_right,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        causal=causal,
+        align=align,
         scale=scale,
+        dropout_p=dropout_p,
+        rope=rope,
+        kv_lengths=kv_lengths,
+        window=window,
         softcap=softcap,
-        dropout_p=float(dropout_p),
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        deterministic=deterministic,
     )
+    return solve(problem)[0].squeeze(0).transpose(0, 1)
 
 
-def _with_tables(p: Problem, rope: RopeTables, lengths: tuple[int, int]) -> Problem:
-    if not isinstance(rope, RopeTables):
-        raise TypeError(f"rope must be RopeTables(cos, sin), got {type(rope).__name__}.")
-    cos, sin, interleaved = rope
-    for length in lengths:
-        check_tables(
-            cos, sin, batch=p.q.shape[0], head_dim=p.q.shape[3], length=length, device=p.q.device
-        )
-    return p._replace(cos=cos, sin=sin, interleaved=interleaved)
+def varlen_attention_with_lse(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    causal: bool = False,
+    align: Alignment | None = None,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    rope: RopeTables | None = None,
+    kv_lengths: Tensor | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    deterministic: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The output of `varlen_attention`, and its fp32 log-sum-exp `[H, query tokens]`."""
+    problem = varlen_problem(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        causal=causal,
+        align=align,
+        scale=scale,
+        dropout_p=dropout_p,
+        rope=rope,
+        kv_lengths=kv_lengths,
+        window=window,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        deterministic=deterministic,
+    )
+    out, lse = solve(problem, with_lse=True)
+    assert lse is not None
+    return out.squeeze(0).transpose(0, 1), lse.squeeze(0)

@@ -7,56 +7,11 @@ from torch import Tensor
 
 from fusedformer.kernels.attention.launch_backward import allocate_backward, run_backward
 from fusedformer.kernels.attention.launch_forward import allocate_forward, run_forward
+from fusedformer.kernels.attention.naive import naive
 from fusedformer.kernels.attention.problem import DIFFERENTIABLE, SCHEMA, TENSORS, Problem
-from fusedformer.kernels.common.dropout import dropout_factors
-from fusedformer.kernels.reference import attention as reference
-from fusedformer.kernels.rope.tables import RopeTables
 from fusedformer.kernels.runtime.op import differentiable, is_traced, naive_gradients, opaque
 
 _FIELDS = len(Problem._fields)
-
-
-def naive(p: Problem, with_lse: bool) -> tuple[Tensor, Tensor | None]:
-    """The output and log-sum-exp of `p` by the naive formula. Packed sequences have no lse."""
-    options: dict[str, Any] = {
-        "scale": p.scale,
-        "window": (p.window_left, p.window_right),
-        "softcap": p.softcap,
-        "alibi_slopes": p.slopes,
-        "sinks": p.sinks,
-        "dropout_p": p.dropout_p,
-    }
-    if p.cos is not None and p.sin is not None:
-        options["rope"] = RopeTables(p.cos, p.sin, p.interleaved)
-    if p.dropout_keys is not None:
-        factors = dropout_factors(p.dropout_keys, p.longest[1], p.dropout_p)
-        options["dropout_factors"] = factors.unflatten(0, p.q.shape[:3])
-    if p.cu_seqlens_q is None or p.cu_seqlens_k is None:
-        options.update(
-            mask=p.mask,
-            bias=p.bias,
-            q_offset=p.offset if p.offsets is None else p.offsets,
-            kv_lengths=p.kv_lengths,
-            blind_rows="mean" if p.average_masked_rows else "zeros",
-        )
-        if with_lse:
-            return reference.attention_with_lse(*p[:3], **options)
-        return reference.attention(*p[:3], **options), None
-    q, k, v = (x[0].transpose(0, 1) for x in p[:3])
-    if p.dropout_keys is not None:
-        options["dropout_factors"] = options["dropout_factors"][0].transpose(0, 1)
-    out = reference.varlen_attention(
-        q,
-        k,
-        v,
-        p.cu_seqlens_q,
-        p.cu_seqlens_k,
-        p.max_seqlen_q,
-        p.max_seqlen_k,
-        align=p.align,
-        **options,
-    )
-    return out.transpose(0, 1)[None], None
 
 
 _backward_op = opaque(

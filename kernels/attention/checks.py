@@ -1,11 +1,13 @@
 """Checks of attention's arguments. Each returns its argument in the form that `Problem` holds."""
 
 import math
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from fusedformer.kernels.attention.device.seqlen import POSITION_LIMIT
+from fusedformer.kernels.attention.problem import Problem
 from fusedformer.kernels.runtime.arguments import (
     check_device,
     check_floating,
@@ -17,6 +19,8 @@ from fusedformer.kernels.runtime.arguments import (
 from fusedformer.kernels.runtime.backend import MAX_HEAD_DIM, autocast_dtype, uses_kernels
 
 Window = tuple[int | None, int | None]
+Alignment = Literal["top_left", "bottom_right"]
+BlindRows = Literal["zeros", "mean"]
 
 
 def check_inputs(q: Tensor, k: Tensor, v: Tensor, layout: str) -> tuple[Tensor, Tensor, Tensor]:
@@ -47,8 +51,8 @@ def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return q, k, v
 
 
-def check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
-    """For `[batch, heads, length, head_dim]`."""
+def check_shapes(p: Problem) -> None:
+    q, k, v = p.q, p.k, p.v
     batch, heads, q_len, dim = q.shape
     kv_batch, kv_heads, k_len, key_dim = k.shape
     expected = None
@@ -69,32 +73,46 @@ def check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
         )
 
 
-def check_mask_or_bias(
-    name: str, mask_or_bias: Tensor | None, q: Tensor, k: Tensor
-) -> Tensor | None:
-    """A `mask` or `bias`, made four-dimensional."""
-    if mask_or_bias is None:
+def check_mask(mask: Tensor | None, p: Problem) -> Tensor | None:
+    if mask is None:
         return None
-    if name == "bias":
-        check_floating(name, mask_or_bias)
-    elif not isinstance(mask_or_bias, Tensor) or mask_or_bias.dtype != torch.bool:
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
         raise TypeError(
             f"mask must be a bool tensor, True where a key is visible, got "
-            f"{getattr(mask_or_bias, 'dtype', type(mask_or_bias).__name__)}. Use `mask != 0` for "
-            "ones and zeros, or pass an additive mask as `bias=`."
+            f"{getattr(mask, 'dtype', type(mask).__name__)}. Use `mask != 0` for ones and "
+            "zeros, or pass an additive mask as `bias=`."
         )
-    check_device(name, mask_or_bias, q.device)
-    full = (*q.shape[:3], k.shape[2])
-    if mask_or_bias.ndim < 4:
-        mask_or_bias = mask_or_bias[(None,) * (4 - mask_or_bias.ndim)]
-    if mask_or_bias.ndim > 4 or any(
-        a != b and a != 1 for a, b in zip(mask_or_bias.shape, full, strict=True)
-    ):
+    return _broadcastable("mask", mask, p)
+
+
+def check_bias(bias: Tensor | None, p: Problem) -> Tensor | None:
+    if bias is None:
+        return None
+    check_floating("bias", bias)
+    return _broadcastable("bias", bias, p)
+
+
+def _broadcastable(name: str, tensor: Tensor, p: Problem) -> Tensor:
+    """A mask or bias, made four-dimensional."""
+    check_device(name, tensor, p.q.device)
+    full = (*p.q.shape[:2], *p.longest)
+    if tensor.ndim < 4:
+        tensor = tensor[(None,) * (4 - tensor.ndim)]
+    if tensor.ndim > 4 or any(a != b and a != 1 for a, b in zip(tensor.shape, full, strict=True)):
         raise ValueError(
             f"{name} must broadcast to [batch, heads, queries, keys] = {list(full)}, got "
-            f"{list(mask_or_bias.shape)}. For [batch, keys], pass {name}[:, None, None]."
+            f"{list(tensor.shape)}. For [batch, keys], pass {name}[:, None, None]."
         )
-    return mask_or_bias
+    return tensor
+
+
+def check_blind_rows(blind_rows: str, p: Problem) -> None:
+    only_a_mask = not p.banded and p.bias is None and p.kv_lengths is None
+    if blind_rows != "zeros" and not (blind_rows == "mean" and only_a_mask):
+        raise ValueError(
+            "blind_rows must be 'zeros', or 'mean' without causal, window, kv_lengths and "
+            f"bias, got {blind_rows!r}. Put those restrictions into `mask`."
+        )
 
 
 def check_band(causal: bool, window: Window | None) -> Window:
@@ -116,20 +134,28 @@ def check_band(causal: bool, window: Window | None) -> Window:
     return window_left, 0 if causal else window_right
 
 
-def check_numbers(scale: float | None, softcap: float | None) -> tuple[float | None, float | None]:
-    if scale is not None and not -math.inf < scale < math.inf:
+def check_scale(scale: float | None) -> float | None:
+    if scale is None:
+        return None
+    if not -math.inf < scale < math.inf:
         raise ValueError(f"scale must be a finite number, or None for head_dim**-0.5, got {scale}.")
-    if softcap is not None and not 0 < softcap < math.inf:
+    return float(scale)
+
+
+def check_softcap(softcap: float | None) -> float | None:
+    if softcap is None:
+        return None
+    if not 0 < softcap < math.inf:
         raise ValueError(f"softcap must be positive and finite, or None for no cap, got {softcap}.")
-    return None if scale is None else float(scale), None if softcap is None else float(softcap)
+    return float(softcap)
 
 
-def check_slopes(slopes: Tensor | None, samples: int, q: Tensor) -> Tensor | None:
+def check_slopes(slopes: Tensor | None, p: Problem) -> Tensor | None:
     if slopes is None:
         return None
     check_floating("alibi_slopes", slopes)
-    shape = (samples, q.shape[1]) if slopes.ndim > 1 else (q.shape[1],)
-    check_operand("alibi_slopes", slopes, shape, q.device)
+    shape = (p.samples, p.q.shape[1]) if slopes.ndim > 1 else (p.q.shape[1],)
+    check_operand("alibi_slopes", slopes, shape, p.q.device)
     if slopes.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             "alibi_slopes get no gradient, but these require one. Detach them, or build the "
@@ -138,10 +164,10 @@ def check_slopes(slopes: Tensor | None, samples: int, q: Tensor) -> Tensor | Non
     return slopes if slopes.ndim > 1 else slopes[None]
 
 
-def check_sinks(sinks: Tensor | None, q: Tensor) -> Tensor | None:
+def check_sinks(sinks: Tensor | None, p: Problem) -> Tensor | None:
     if sinks is None:
         return None
-    check_operand("sinks", sinks, (q.shape[1],), q.device)
+    check_operand("sinks", sinks, (p.q.shape[1],), p.q.device)
     return sinks.contiguous()
 
 
@@ -157,17 +183,31 @@ def check_offset(offset: int, rotated: bool) -> None:
         )
 
 
-def check_per_sample(name: str, values: Tensor, q: Tensor, lowest: int, highest: int) -> Tensor:
+def check_per_sample(name: str, values: Tensor, p: Problem, lowest: int, highest: int) -> Tensor:
     """One integer per sample. Their range is checked here only if that needs no device sync."""
     check_indices(name, values)
-    check_device(name, values, q.device)
-    if values.shape != q.shape[:1]:
+    check_device(name, values, p.q.device)
+    if values.shape != (p.samples,):
         raise ValueError(
-            f"{name} must have one entry per sample, [{q.shape[0]}], got {list(values.shape)}."
+            f"{name} must have one entry per sample, [{p.samples}], got {list(values.shape)}."
         )
     if _on_host(values) and not all(lowest <= value <= highest for value in values.tolist()):
         raise ValueError(f"{name} must lie between {lowest} and {highest}, got {values.tolist()}.")
     return values.contiguous()
+
+
+def check_kv_lengths(kv_lengths: Tensor | None, p: Problem) -> Tensor | None:
+    if kv_lengths is None:
+        return None
+    kv_lengths = check_per_sample("kv_lengths", kv_lengths, p, 0, p.longest[1])
+    if p.cu_seqlens_k is not None and _on_host(kv_lengths):
+        stored = p.cu_seqlens_k.diff()
+        if (kv_lengths > stored).any():
+            raise ValueError(
+                f"kv_lengths must not exceed the lengths in cu_seqlens_k, {stored}, got "
+                f"{kv_lengths}."
+            )
+    return kv_lengths
 
 
 def check_cu_seqlens(name: str, cu_seqlens: Tensor, packed: Tensor, longest: int) -> Tensor:
@@ -195,26 +235,37 @@ def check_cu_seqlens(name: str, cu_seqlens: Tensor, packed: Tensor, longest: int
     return cu_seqlens.contiguous()
 
 
-def check_alignment(align: str | None, needed: bool, q_ends: Tensor, k_ends: Tensor) -> str | None:
+def check_sequence_counts(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> None:
+    if cu_seqlens_q.shape != cu_seqlens_k.shape:
+        raise ValueError(
+            "cu_seqlens_q and cu_seqlens_k must describe the same number of sequences, got "
+            f"{cu_seqlens_q.shape[0] - 1} and {cu_seqlens_k.shape[0] - 1}."
+        )
+
+
+def check_alignment(align: str | None, p: Problem) -> str | None:
     """`align`, or `"equal"` if it matters but the sequences' lengths must make it moot."""
     if align not in (None, "top_left", "bottom_right"):
         raise ValueError(f"align must be 'top_left' or 'bottom_right', got {align!r}.")
-    if q_ends.shape != k_ends.shape:
-        raise ValueError(
-            "cu_seqlens_q and cu_seqlens_k must describe the same number of sequences, got "
-            f"{q_ends.shape[0] - 1} and {k_ends.shape[0] - 1}."
-        )
-    if align is not None or not needed:
+    if align is not None or not p.banded:
         return align
-    if _on_host(q_ends) and not torch.equal(q_ends.diff().long(), k_ends.diff().long()):
-        raise ValueError(UNALIGNED_SEQUENCES)
+    if _lengths_may_differ(p):
+        raise ValueError(
+            "causal or window with different query and key lengths needs an alignment: pass "
+            "align='top_left' (as PyTorch does) or align='bottom_right' (as FlashAttention does)."
+        )
     return "equal"
 
 
-UNALIGNED_SEQUENCES = (
-    "causal or window with different query and key lengths needs an alignment: pass "
-    "align='top_left' (as PyTorch does) or align='bottom_right' (as FlashAttention does)."
-)
+def _lengths_may_differ(p: Problem) -> bool:
+    """As far as the host can tell. On the device, `varlen_fill.py` checks the rest."""
+    if p.cu_seqlens_q is None or p.cu_seqlens_k is None or p.kv_lengths is not None:
+        return True
+    if p.q.shape[2] != p.k.shape[2] or p.max_seqlen_q != p.max_seqlen_k:
+        return True
+    if not _on_host(p.cu_seqlens_q):
+        return False
+    return not torch.equal(p.cu_seqlens_q.diff().long(), p.cu_seqlens_k.diff().long())
 
 
 def _on_host(values: Tensor) -> bool:

@@ -7,11 +7,12 @@ summarises a mask once for all its layers.
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attention.autograd import attention_op, naive
+from fusedformer.kernels.attention.autograd import attention_op
 from fusedformer.kernels.attention.device.block_mask import build_block_mask
 from fusedformer.kernels.attention.device.loads import padded_width
 from fusedformer.kernels.attention.heuristics import SHORT
 from fusedformer.kernels.attention.kernel_call import heads_inside_rows
+from fusedformer.kernels.attention.naive import naive
 from fusedformer.kernels.attention.problem import Problem
 from fusedformer.kernels.common.dropout import draw_keys
 from fusedformer.kernels.common.varlen import token_places
@@ -88,6 +89,7 @@ def _with_rotation(p: Problem, cos: Tensor, sin: Tensor) -> Problem:
         k=rope(p.k, cos, sin, interleaved=p.interleaved, positions=k_positions),
         cos=None,
         sin=None,
+        interleaved=False,
     )
 
 
@@ -98,5 +100,6 @@ def _positions(p: Problem) -> tuple[Tensor, Tensor | None]:
         return (positions if p.offsets is None else positions + p.offsets[:, None]), None
     sequence, positions, used = token_places(p.cu_seqlens_q, q_len)
     if p.align == "bottom_right":
-        positions = positions + (p.cu_seqlens_k.diff() - p.cu_seqlens_q.diff())[sequence] * used
+        k_lengths = p.cu_seqlens_k.diff() if p.kv_lengths is None else p.kv_lengths
+        positions = positions + (k_lengths - p.cu_seqlens_q.diff())[sequence] * used
     return positions, token_places(p.cu_seqlens_k, p.k.shape[2])[1]

@@ -26,6 +26,9 @@ _L2_SWIZZLE_BYTES = 16 << 20
 
 _FLAGS = (tl.constexpr(False), tl.constexpr(True))
 
+# The stages that fit, for the few launches that overflowed shared memory: see `KernelCall.launch`.
+_fitting_stages: dict[tuple[object, ...], int] = {}
+
 
 def broadcast_strides(tensor: Tensor) -> list[int]:
     """The strides of `tensor`, with 0 on the axes of size 1."""
@@ -100,7 +103,7 @@ class KernelCall:
             padded_width(max(self.dim, self.value_dim)),
             length_class(self.max_seqlen_q),
             length_class(self.max_seqlen_k),
-            p.window_left is not None or p.window_right is not None,
+            p.banded,
             mask_bytes,
             bool(scoring.dropout or scoring.softcap or scoring.slopes),
             self.angles is not None,
@@ -121,6 +124,13 @@ class KernelCall:
     def launch(
         self, kernel: Any, grid: tuple[int, ...], tiles: Tiles, *args: Any, **constants: Any
     ) -> None:
+        """Launch `kernel`, with fewer stages than `tiles` has if they overflow shared memory.
+
+        The heuristics only estimate shared memory, and each Triton release lays it out differently.
+        Fewer stages give the same bits from the same grid.
+        """
+        key = (kernel.__name__, self.architecture, self.variant, self.problem.features, tiles)
+        stages = _fitting_stages.get(key, tiles.stages)
         try:
             launch(
                 kernel,
@@ -133,17 +143,16 @@ class KernelCall:
                 BLOCK_N=tiles.columns,
                 PRECISION=self.variant.precision,
                 warps=tiles.warps,
-                stages=tiles.stages,
+                stages=stages,
                 **constants,
             )
         except triton.OutOfResources:
-            # Shared memory is estimated, and each Triton release lays it out differently. Fewer
-            # stages give the same bits from the same grid.
-            if tiles.stages == 1:
+            if stages == 1:
                 raise
-            self.launch(kernel, grid, tiles._replace(stages=tiles.stages - 1), *args, **constants)
+            _fitting_stages[key] = stages - 1
+            self.launch(kernel, grid, tiles, *args, **constants)
 
-    def varlen_fill(self, by_query: Tensor, *by_key: Tensor) -> None:
+    def varlen_fill(self, by_query: Tensor, *by_key: Tensor, lse: Tensor | None = None) -> None:
         """Complete a packed output, or dQ, dK and dV: see `varlen_fill.py`."""
         varlen = self.batch.varlen
         if varlen is None:
@@ -153,7 +162,7 @@ class KernelCall:
             attention_varlen_fill,
             (min(ceil_div(max(self.q_rows, self.k_rows), 256), 64),),
             self.device,
-            Packed(tensor_ref(by_query), self.heads, varlen.cu_seqlens_q),
+            Packed(tensor_ref(by_query), self.heads, varlen.cu_seqlens_q, lse),
             *(keyed or [Packed(ABSENT.tensor, 0, None)] * 2),
             varlen,
             self.problem.samples,

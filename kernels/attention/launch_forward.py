@@ -42,7 +42,7 @@ def run_forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
         call = KernelCall(problem)
         if not hopper.try_forward(call, out, stats):
             _attend(call, out, stats)
-    call.varlen_fill(out)
+    call.varlen_fill(out, lse=lse)
     return out, lse, saved
 
 

@@ -43,6 +43,22 @@ class Problem(NamedTuple):
     dropout_p: float = 0.0
     interleaved: bool = False
     average_masked_rows: bool = False
+    deterministic: bool = False
+
+    @property
+    def features(self) -> frozenset[str]:
+        """The optional fields that are in use. A kernel family lists those that it accepts."""
+        used = []
+        for name, default in self._field_defaults.items():
+            value = getattr(self, name)
+            if isinstance(value, Tensor) or value != default:
+                used.append(name)
+        return frozenset(used)
+
+    @property
+    def banded(self) -> bool:
+        """Whether it is causal or has a window."""
+        return self.window_left is not None or self.window_right is not None
 
     @property
     def samples(self) -> int:

@@ -1,4 +1,4 @@
-"""Attention in naive PyTorch: the specification of the kernels, and the CPU path."""
+"""Attention in naive PyTorch: the specification of the kernels."""
 
 from typing import Any
 
@@ -143,7 +143,12 @@ def _unpack(packed: Tensor, cu_seqlens: Tensor, longest: int) -> Tensor:
     return F.pad(packed, (0, 0, 0, 0, 0, 1))[rows].transpose(1, 2)
 
 
-def varlen_attention(
+def varlen_attention(*arguments: Any, **options: Any) -> Tensor:
+    """The output of `varlen_attention_with_lse`."""
+    return varlen_attention_with_lse(*arguments, **options)[0]
+
+
+def varlen_attention_with_lse(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -153,14 +158,16 @@ def varlen_attention(
     max_seqlen_k: int,
     *,
     align: str | None = None,
+    kv_lengths: Tensor | None = None,
     dropout_factors: Tensor | None = None,
     **options: Any,
-) -> Tensor:
-    """`fusedformer.varlen_attention`, unchecked, by padding every sequence to the longest.
+) -> tuple[Tensor, Tensor]:
+    """`fusedformer.varlen_attention_with_lse`, unchecked, by padding every sequence to the longest.
 
     `dropout_factors` is `[tokens, H, max_seqlen_k]`.
     """
-    q_lengths, k_lengths = cu_seqlens_q.diff(), cu_seqlens_k.diff()
+    q_lengths = cu_seqlens_q.diff()
+    k_lengths = cu_seqlens_k.diff() if kv_lengths is None else kv_lengths
     longest_q = max(max_seqlen_q, 1)
     if dropout_factors is not None:
         dropout_factors = _unpack(dropout_factors, cu_seqlens_q, longest_q)
@@ -170,7 +177,7 @@ def varlen_attention(
             # The positions of padding rows run past the table, where they would read NaN.
             cos, sin = (F.pad(table, (0, 0, 0, longest_q)) for table in rope[:2])
             options["rope"] = RopeTables(cos, sin, rope.interleaved)
-    padded = attention(
+    out, lse = attention_with_lse(
         _unpack(q, cu_seqlens_q, longest_q),
         _unpack(k, cu_seqlens_k, max_seqlen_k),
         _unpack(v, cu_seqlens_k, max_seqlen_k),
@@ -179,4 +186,7 @@ def varlen_attention(
         **options,
     )
     sequence, index, used = token_places(cu_seqlens_q, q.shape[0])
-    return padded[sequence, :, index].masked_fill(~used[:, None, None], 0.0)
+    return (
+        out[sequence, :, index].masked_fill(~used[:, None, None], 0.0),
+        lse[sequence, :, index].T.masked_fill(~used, -torch.inf),
+    )

@@ -67,13 +67,14 @@ def locate(
         index = 0
         q_start, q_len = _bounds(batch.varlen.cu_seqlens_q, sample, q_rows)
         k_start, k_stored = _bounds(batch.varlen.cu_seqlens_k, sample, k_rows)
-        offset = (k_stored - q_len) * batch.varlen.bottom_right
     k_len = k_stored
     if batch.kv_lengths is not None:
         length = tl.load(batch.kv_lengths + sample)
-        possible = (length >= 0) & (length <= k_rows)
+        possible = (length >= 0) & (length <= k_stored)
         k_len = tl.where(possible, length, 0).to(tl.int32)
         fault = tl.where(possible, fault, float("nan"))
+    if batch.varlen is not None:
+        offset = (k_len - q_len) * batch.varlen.bottom_right
     if batch.offsets is not None:
         given = tl.load(batch.offsets + sample)
         possible = (given > -_POSITION_LIMIT) & (given < _POSITION_LIMIT)

@@ -180,7 +180,7 @@ def _epilogue(
     CONSUMER: gl.constexpr,
 ) -> None:
     work = read_work_tile(smem.work_pipeline, count)
-    consumer_release(smem.work_pipeline, count)
+    consumer_release(smem.work_pipeline, count, ONLY_WGMMA_READ=True)
     rows, exist = _rows(work, smem, batch, sizes, CONSUMER)
     factor = finish_softmax(state, stats, scoring, work.head, rows, exist)
     acc *= gl.convert_layout(factor, rows_layout(acc.shape[1]))[:, None]
@@ -213,7 +213,7 @@ def _consume(
     pending = _start_dots(smem, count, step, CONSUMER)
     _pass_turn(smem, CONSUMER)
     dots = wgmma_wait(0, deps=[pending])
-    consumer_release(smem.k_pipeline, step)
+    consumer_release(smem.k_pipeline, step, ONLY_WGMMA_READ=scoring.dropout is None)
     scores = _scores(dots, mask, tile_info, count, smem, batch, scoring, sizes, CONSUMER)
     state, weights, rescale = softmax_step(state, scores, scoring)
     if scoring.dropout is not None:
@@ -235,7 +235,7 @@ def _consume(
         sums = _start_sums(smem, step - 1, operand, acc, opened)
         _pass_turn(smem, CONSUMER)
         dots = wgmma_wait(1, deps=[pending])
-        consumer_release(smem.k_pipeline, step)
+        consumer_release(smem.k_pipeline, step, ONLY_WGMMA_READ=scoring.dropout is None)
         scores = _scores(dots, mask, tile_info, count, smem, batch, scoring, sizes, CONSUMER)
         closed = state
         state = Softmax(gl.where(opens, lowest, state.row_max), gl.where(opens, 0.0, state.row_sum))
@@ -246,7 +246,7 @@ def _consume(
         # within which ptxas would hoist that wait above the exponentials, and lose the overlap.
         tile_info = wait_for_tile_info(smem.k_pipeline, step + 1)
         acc, operand = wgmma_wait(0, deps=[sums, operand])
-        consumer_release(smem.v_pipeline, step - 1)
+        consumer_release(smem.v_pipeline, step - 1, ONLY_WGMMA_READ=True)
         words = _as_operand(weights, smem)
         if opens:
             _epilogue(acc, closed, count - 1, out, stats, smem, batch, scoring, sizes, CONSUMER)

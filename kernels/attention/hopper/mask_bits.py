@@ -47,5 +47,8 @@ def attention_hopper_mask_bits(
         if TRANSPOSED:
             seen = tl.trans(seen)
         # See `in_thread_order` for the digits.
-        by_thread = seen.reshape(4, 2, 8, 8, 4, 2).permute(0, 2, 4, 3, 1, 5).reshape(THREADS, 32)
-        tl.store(words, tl.sum(by_thread.to(tl.int32) << tl.arange(0, 32)[None, :], 1))
+        # Triton 3.6 sums over the wrong lanes if they are permuted and merged first.
+        rows, columns = tl.arange(0, MASK_BLOCK)[:, None], tl.arange(0, MASK_BLOCK)[None, :]
+        places = (columns >> 3) * 4 + ((rows >> 3) & 1) * 2 + (columns & 1)
+        digits = (seen.to(tl.int32) << places).reshape(4, 2, 8, 8, 4, 2)
+        tl.store(words, digits.sum(5).sum(3).sum(1).reshape(THREADS))

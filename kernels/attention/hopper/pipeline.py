@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fusedformer.kernels.attention.hopper.language import (
     constexpr_function,
+    fence,
     gl,
     jit,
     mbarrier,
@@ -98,7 +99,15 @@ def read_metadata(pipeline: Pipeline, step: gl.tensor, INDEX: gl.constexpr) -> g
 
 
 @jit
-def consumer_release(pipeline: Pipeline, step: gl.tensor) -> None:
-    """Hand the stage back."""
+def consumer_release(
+    pipeline: Pipeline, step: gl.tensor, ONLY_WGMMA_READ: gl.constexpr = False
+) -> None:
+    """Hand the stage back.
+
+    The barrier orders ordinary loads only with ordinary stores. Without a proxy fence, TMA could
+    overwrite a block that they are still reading. wgmma reads through TMA's own proxy.
+    """
+    if not ONLY_WGMMA_READ:
+        fence()
     sync_threads()  # One thread signals for all.
     mbarrier.arrive(pipeline.free.index(stage_of(pipeline, step)))

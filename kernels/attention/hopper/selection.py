@@ -19,6 +19,22 @@ PORTABLE = Tiles(1, 1, 1, 1)
 
 _MOST_QUERIES = 2**27  # Over all samples and heads: TMA's coordinates have 32 bits.
 
+# The fields of a `Problem` that each pass honours. With any other, the portable kernels run.
+_BACKWARD_FEATURES = frozenset(
+    {
+        "scale",
+        "offset",
+        "window_left",
+        "window_right",
+        "mask",
+        "block_mask",
+        "dropout_p",
+        "dropout_keys",
+        "sinks",
+    }
+)
+_FORWARD_FEATURES = _BACKWARD_FEATURES | {"deterministic"}
+
 
 class HopperVariant(NamedTuple):
     """Calls that share an entry. A GPU that has checked one feature has not checked another."""
@@ -57,19 +73,15 @@ FORWARD = Tunable("attention_hopper_forward", lambda *_: PORTABLE, _forward_cand
 BACKWARD = Tunable("attention_hopper_backward", lambda *_: PORTABLE, _backward_candidates)
 
 
-def _eligible(call: KernelCall) -> bool:
+def _eligible(call: KernelCall, features: frozenset[str]) -> bool:
     p, mask = call.problem, call.scoring.mask
     return (
         call.architecture == ARCHITECTURE
+        and p.features <= features
+        and p.defers_scale
         and call.dim in (64, 128)
         and call.value_dim == call.dim
         and min(call.q_rows, call.k_rows) > SHORT
-        and p.defers_scale
-        # TMA loads whole tiles, so it would read the rows that lengths and `cu_seqlens` rule out.
-        and p.kv_lengths is None
-        and p.cu_seqlens_q is None
-        and p.offsets is None
-        and p.cos is None
         # The bits of a mask that is one column would take quadratic memory.
         and (mask is None or (mask.key != 0 and p.block_mask is not None))
         and 0 < p.samples * call.heads * call.q_rows <= _MOST_QUERIES
@@ -77,12 +89,14 @@ def _eligible(call: KernelCall) -> bool:
     )
 
 
-def _choose(tunable: Tunable[HopperVariant], call: KernelCall) -> Tiles | None:
-    if not _eligible(call):
+def _choose(
+    tunable: Tunable[HopperVariant], features: frozenset[str], call: KernelCall
+) -> Tiles | None:
+    if not _eligible(call, features):
         return None
     p, general = call.problem, call.variant
-    features = general.banded, p.mask is not None, p.dropout_keys is not None
-    variant = HopperVariant(call.dim, general.queries, general.keys, *features)
+    flags = general.banded, p.mask is not None, p.dropout_keys is not None
+    variant = HopperVariant(call.dim, general.queries, general.keys, *flags)
     tiles = tunable.tiles(ARCHITECTURE, variant)
     if tiles.family != "hopper" or not all(map(tma_accepts, p[:3])):
         return None
@@ -96,7 +110,7 @@ def _choose(tunable: Tunable[HopperVariant], call: KernelCall) -> Tiles | None:
 
 def try_forward(call: KernelCall, out: Tensor, stats: SoftmaxStats) -> bool:
     """Run the Hopper forward pass if it is the choice for `call`, and say whether it was."""
-    if tiles := _choose(FORWARD, call):
+    if tiles := _choose(FORWARD, _FORWARD_FEATURES, call):
         from fusedformer.kernels.attention.hopper import launch as passes
 
         passes.forward(call, tiles, out, stats)
@@ -109,7 +123,7 @@ def try_backward(
     """The same for the backward pass, whose dQ does not repeat bit for bit."""
     if torch.are_deterministic_algorithms_enabled():
         return False
-    if tiles := _choose(BACKWARD, call):
+    if tiles := _choose(BACKWARD, _BACKWARD_FEATURES, call):
         from fusedformer.kernels.attention.hopper import launch as passes
 
         passes.backward(call, tiles, out, d_out, buffers, gradients)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fusedformer.kernels.attention.device.loads import TensorRef, padded, store_rows
 from fusedformer.kernels.attention.device.seqlen import Varlen
+from fusedformer.kernels.common.strided import wide
 from fusedformer.kernels.runtime.language import tl, triton
 
 _SCAN = tl.constexpr(1024)
@@ -20,6 +21,7 @@ class Packed(NamedTuple):
     tensor: TensorRef
     heads: int
     cu_seqlens: tl.tensor
+    lse: tl.tensor | None = None  # With the output: contiguous `[heads, rows]`.
     END: None = None  # See `offline.memory.check_nesting`.
 
 
@@ -43,6 +45,9 @@ def _fill(packed: Packed, count: int, rows: int, bad: tl.tensor, WIDTH: tl.const
         lanes = tl.where(index < first, index, index + (end - first))
         for head in range(packed.heads):
             store_rows(packed.tensor, 0, head, 0, lanes, index < unused, tile, WIDTH)
+            if packed.lse is not None:
+                lse = tl.where(bad, float("nan"), float("-inf"))
+                tl.store(packed.lse + wide(head) * rows + lanes, lse, index < unused)
 
 
 @triton.jit(do_not_specialize=["count", "q_rows", "k_rows", "max_seqlen_q", "max_seqlen_k"])

@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import fusedformer as ff
 from fusedformer.kernels import accuracy, tiles
 from fusedformer.kernels.accuracy.attention_terms import attention_terms
+from fusedformer.kernels.attention import api
 from fusedformer.kernels.common.dropout import draw_keys, dropout_factors
 from fusedformer.kernels.common.varlen import token_places
 from fusedformer.kernels.reference import attention as reference
@@ -101,7 +102,9 @@ def packed_qkv(device, q_tokens, k_tokens, dtype=torch.float32):
     return [x[0].transpose(0, 1).detach().contiguous().requires_grad_() for x in padded]
 
 
-def check_packed(device, q_lengths, k_lengths, *, dtype=torch.float32, spare=0, **options):
+def check_packed(
+    device, q_lengths, k_lengths, *, dtype=torch.float32, spare=0, lse=False, **options
+):
     q, k, v = packed_qkv(device, sum(q_lengths) + spare, sum(k_lengths) + spare, dtype)
     inputs = {"q": q, "k": k, "v": v}
     if "sinks" in options:
@@ -117,19 +120,21 @@ def check_packed(device, q_lengths, k_lengths, *, dtype=torch.float32, spare=0, 
         factors = next_dropout_factors(device, torch.Size((2, len(q))), max(k_lengths), p)
         exact["dropout_factors"] = factors.transpose(0, 1)
 
+    name = "varlen_attention_with_lse" if lse else "varlen_attention"
+
     def terms(inputs, gradients):
         """Those of the same attention, written with a block-diagonal mask."""
         owners = [
             token_places(options[f"cu_seqlens_{name}"], len(inputs[name]))[0] for name in "qk"
         ]
         dense = {n: x.transpose(0, 1)[None] if x.ndim == 3 else x for n, x in inputs.items()}
-        incoming = [gradients[0].transpose(0, 1)[None]]
+        incoming = [gradients[0].transpose(0, 1)[None], *(g[None] for g in gradients[1:])]
         return attention_terms(dense, incoming, mask=owners[0][:, None] == owners[1])
 
     with record_launches() as launches:
         results = accuracy.compare(
-            functools.partial(ff.varlen_attention, **options),
-            functools.partial(reference.varlen_attention, **exact),
+            functools.partial(getattr(api, name), **options),
+            functools.partial(getattr(reference, name), **exact),
             inputs,
             terms=terms,
             dtype=dtype,

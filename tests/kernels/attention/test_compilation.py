@@ -109,14 +109,20 @@ def test_grids_stay_within_cudas_limits(shape):
         compile_launch(launches[0]._replace(grid=(1, 65536)), 90)
 
 
-def test_a_kernel_that_overflows_shared_memory_gives_up_stages(device, launches, monkeypatch):
-    real = kernel_call.launch
+def test_a_kernel_that_overflows_shared_memory_gives_up_stages_once(device, launches, monkeypatch):
+    real, refused = kernel_call.launch, []
 
     def launch(*args, stages=1, **options):
         if stages > 1:
+            refused.append(stages)
             raise triton.OutOfResources(2, 1, "shared memory")
         real(*args, stages=stages, **options)
 
     monkeypatch.setattr(kernel_call, "launch", launch)
+    monkeypatch.setattr(kernel_call, "_fitting_stages", {})
     check(*qkv(device, (1, 1, 140, 16), dtype=torch.half))
+    assert refused
+    refused.clear()
+    check(*qkv(device, (1, 1, 141, 16), dtype=torch.half))
+    assert not refused
     assert {launch.options["num_stages"] for launch in launches} == {1}

@@ -42,7 +42,7 @@ BAD = [
     ({"rope": tuple(tables("cpu", 6, 8))[:2]}, "RopeTables"),
     ({"blind_rows": "nan"}, "'zeros', or 'mean'"),
     ({"blind_rows": "mean", "causal": True}, "into `mask`"),
-    ({"is_causal": True}, "is_causal"),
+    ({"is_causal": True}, r"^attention\(\) got an unexpected keyword argument 'is_causal'"),
 ]
 
 

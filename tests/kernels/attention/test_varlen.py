@@ -39,6 +39,26 @@ def test_all_options_together(device, lengths):
     )
 
 
+@pytest.mark.parametrize(
+    "lengths", [([2, 3, 1], [9, 600, 4]), ([20, 135, 3], [30, 140, 9])], ids=str
+)
+def test_used_key_lengths_and_the_log_sum_exp(device, lengths):
+    used = torch.tensor([lengths[1][0] - 4, lengths[1][1], 0], device=device)
+    options = {"causal": True, "align": "bottom_right", "kv_lengths": used, "lse": True}
+    check_packed(device, *lengths, dtype=torch.float16, spare=2, **options)
+
+
+def test_a_used_length_past_the_sequence_gives_nan_or_an_error(device):
+    def attend(device):
+        ends, used = boundaries(device, [3, 4]), torch.tensor([4, 4], device=device)
+        return ff.varlen_attention(*packed_qkv(device, 7, 7), ends, ends, 4, 4, kv_lengths=used)
+
+    out = attend(device)
+    assert out[:3].isnan().all() and out[3:].isfinite().all()
+    with ff.interpret(False), pytest.raises(ValueError, match="must not exceed"):
+        attend("cpu")
+
+
 def test_documents_do_not_leak(device, launches):
     q, k, v = (x.detach() for x in packed_qkv(device, 7, 7))
     ends = boundaries(device, [3, 4])

@@ -89,7 +89,10 @@ INELIGIBLE = {
     "kv_lengths": lambda: {"kv_lengths": _meta(2, dtype=torch.int32)},
     "offset per sample": lambda: {"q_offset": _meta(2, dtype=torch.int32)},
     "mask of one column": lambda: {"mask": _meta(512, 1, dtype=torch.bool)},
-    "mean of blind rows": lambda: {"mask": _meta(512, 512, dtype=torch.bool), "blind_rows": "mean"},
+    "mean of fully masked rows": lambda: {
+        "mask": _meta(512, 512, dtype=torch.bool),
+        "blind_rows": "mean",
+    },
     "sm_80": lambda: {"architecture": 80},
     "sm_100": lambda: {"architecture": 100},
 }
@@ -118,6 +121,11 @@ def test_deterministic_mode_keeps_the_two_pass_backward():
             assert hopper_kernels() == {selection.FORWARD.kernel}
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_so_does_a_deterministic_call():
+    with tiles.forced(family="hopper"):
+        assert hopper_kernels(deterministic=True) == {selection.FORWARD.kernel}
 
 
 def test_the_interpreter_runs_the_portable_kernels(launches):
