@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from fusedformer.kernels.runtime.context import process, without_plans
 from fusedformer.kernels.runtime.files import write_atomically
 
 FORMAT = 1
@@ -78,9 +79,16 @@ class _Forced:
     def __init__(self) -> None:
         self.tiles: dict[str, Tiles] = {}
         self.family: str | None = None
+        self.reloads = 0
+
+    def set(self, tiles: dict[str, Tiles], family: str | None) -> None:
+        """Change what is forced, and so which launch plans hold."""
+        self.tiles, self.family = tiles, family
+        process.tile_choices = (tuple(tiles.items()), family, self.reloads)
 
 
 _forced = _Forced()
+_forced.set({}, None)
 _watchers: list[list[Lookup]] = []
 
 
@@ -92,11 +100,11 @@ def forced(
     if family not in (None, *FAMILIES):
         raise ValueError(f"the kernel family must be one of {', '.join(FAMILIES)}, got {family!r}")
     before = _forced.tiles, _forced.family
-    _forced.tiles, _forced.family = {**_forced.tiles, **(tiles or {})}, family or _forced.family
+    _forced.set({**_forced.tiles, **(tiles or {})}, family or _forced.family)
     try:
         yield
     finally:
-        _forced.tiles, _forced.family = before
+        _forced.set(*before)
 
 
 @contextlib.contextmanager
@@ -104,7 +112,8 @@ def watch_lookups() -> Iterator[list[Lookup]]:
     """Collect the requests for tiles that are made inside the block."""
     _watchers.append([])
     try:
-        yield _watchers[-1]
+        with without_plans():
+            yield _watchers[-1]
     finally:
         _watchers.pop()
 
@@ -170,3 +179,5 @@ def reload_tables() -> None:
     """Read the table files again at the next launch."""
     _tuned.cache_clear()
     _choose.cache_clear()
+    _forced.reloads += 1
+    _forced.set(_forced.tiles, _forced.family)

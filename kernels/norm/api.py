@@ -6,18 +6,25 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.common.dropout import check_probability, draw_keys
+from fusedformer.kernels.common.dropout import draw_keys
 from fusedformer.kernels.norm.autograd import add_norm_op, norm_op
 from fusedformer.kernels.reference import norm as reference
-from fusedformer.kernels.runtime.arguments import check_floating, check_operand, check_supported
+from fusedformer.kernels.runtime.arguments import (
+    check_floating,
+    check_operand,
+    check_supported,
+    dropout_rate,
+)
 from fusedformer.kernels.runtime.backend import DTYPES, uses_kernels
 from fusedformer.kernels.runtime.fallback import obstacle, warn_fallback
+from fusedformer.kernels.runtime.plans.cache import planned
 from fusedformer.kernels.runtime.torch_compat import has_cuda_autocast_rule
 
 KINDS = ("layer", "unbiased_std", "rms")
 _NO_FLOAT64 = "the kernels return float32, float16 or bfloat16, not float64"
 
 
+@planned
 def layer_norm(
     input: Tensor,
     normalized_shape: int | Sequence[int],
@@ -45,6 +52,7 @@ def layer_norm(
     return _norm(input, normalized_shape, weight, bias, eps, kind, weight_offset, out_dtype)
 
 
+@planned
 def rms_norm(
     input: Tensor,
     normalized_shape: int | Sequence[int],
@@ -64,6 +72,7 @@ def rms_norm(
     return _norm(input, normalized_shape, weight, None, eps, "rms", weight_offset, out_dtype)
 
 
+@planned
 def add_norm(
     x: Tensor,
     residual: Tensor,
@@ -101,7 +110,7 @@ def add_norm(
     check_operand("residual", residual, x.shape, device)
     if x_bias is not None:
         check_operand("x_bias", x_bias, shape, device)
-    check_probability(dropout_p)
+    dropout_p = dropout_rate(dropout_p)
     _check_affine(weight, bias, eps, weight_offset, shape, device)
     out_dtype = _result_dtype(residual, kind, out_dtype)
     if uses_kernels(x) and x.numel():

@@ -14,8 +14,10 @@ from fusedformer.kernels.runtime.arguments import (
     is_readable,
 )
 from fusedformer.kernels.runtime.backend import uses_kernels
+from fusedformer.kernels.runtime.plans.cache import planned
 
 
+@planned
 def rope(
     x: Tensor,
     cos: Tensor,
@@ -44,6 +46,7 @@ def rope(
     return out if x.ndim == 4 else out.reshape(x.shape)
 
 
+@planned
 def rope_qk(
     q: Tensor,
     k: Tensor,

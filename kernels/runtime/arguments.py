@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.runtime.backend import unsupported
+from fusedformer.kernels.runtime.context import process
 from fusedformer.kernels.runtime.torch_compat import in_functorch_transform
 
 
@@ -55,6 +56,13 @@ def check_supported(name: str, value: Tensor) -> None:
     reason = unsupported(value)
     if reason is not None:
         raise ValueError(f"{name} cannot run on {value.device}: {reason}.")
+
+
+def dropout_rate(p: float) -> float:
+    """The probability to drop with: `p` once it is checked, or 0 inside `without_dropout`."""
+    if not 0.0 <= p <= 1.0:
+        raise ValueError(f"dropout_p must be between 0 and 1, got {p}")
+    return float(p) if process.dropout else 0.0
 
 
 def is_readable(tensor: Tensor) -> bool:

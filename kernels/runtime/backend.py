@@ -2,14 +2,18 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from fusedformer.kernels.runtime.language import HAS_TRITON
-from fusedformer.kernels.runtime.torch_compat import constant_when_compiled, in_functorch_transform
+from fusedformer.kernels.runtime.routes import FallbackWarning, _warned, warn_fallback  # noqa: F401
+from fusedformer.kernels.runtime.torch_compat import (
+    constant_when_compiled,
+    in_forward_ad,
+    in_functorch_transform,
+)
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 OLDEST_ARCHITECTURE = 80
@@ -34,13 +38,19 @@ class _Offline:
 offline = _Offline()
 
 
-class FallbackWarning(UserWarning):
-    """A drop-in ran the original PyTorch code on a device where the kernels were expected."""
+def expects_kernels(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is where Triton runs: on a GPU, or on what stands in for one."""
+    return tensor.is_cuda or (offline.cpu and tensor.is_cpu) or (offline.meta and tensor.is_meta)
 
 
 def uses_kernels(tensor: torch.Tensor) -> bool:
     """Whether ops on `tensor` run Triton, as opposed to PyTorch."""
-    return tensor.is_cuda or (offline.cpu and tensor.is_cpu) or (offline.meta and tensor.is_meta)
+    if not expects_kernels(tensor):
+        return False
+    if not torch.compiler.is_compiling() and in_forward_ad():
+        warn_fallback("the kernels have no forward-mode derivative")
+        return False
+    return True
 
 
 def interpret(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
@@ -84,33 +94,6 @@ def unsupported(tensor: torch.Tensor) -> str | None:
             "use PyTorch's own ops on this GPU"
         )
     return None
-
-
-class Route(NamedTuple):
-    """A drop-in's call that PyTorch ran."""
-
-    kind: str  # "pytorch" if its kernel is the faster one, "fallback" if ours cannot run.
-    reason: str
-
-
-route_observers: list[Callable[[Route], None]] = []
-_warned: set[str] = set()
-
-
-@constant_when_compiled
-def report_route(kind: str, reason: str) -> None:
-    """Tell the observers that PyTorch runs this call. Compiled code does so while it is traced."""
-    for observe in route_observers:
-        observe(Route(kind, reason))
-
-
-@constant_when_compiled
-def warn_fallback(reason: str) -> None:
-    """Say, once per reason, that a drop-in runs the original code. Safe under `torch.compile`."""
-    report_route("fallback", reason)
-    if reason not in _warned:
-        _warned.add(reason)
-        warnings.warn(f"fusedformer runs PyTorch here: {reason}", FallbackWarning, stacklevel=3)
 
 
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:

@@ -1,22 +1,17 @@
 """When a drop-in runs the kernels, and when it runs the code that it replaced."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.runtime.backend import (
-    MAX_HEAD_DIM,
+from fusedformer.kernels.runtime.backend import MAX_HEAD_DIM, unsupported, uses_kernels
+from fusedformer.kernels.runtime.routes import (
     FallbackWarning,
     Route,
+    observe_routes,
     report_route,
-    route_observers,
-    unsupported,
-    uses_kernels,
     warn_fallback,
 )
-from fusedformer.kernels.runtime.torch_compat import in_forward_ad, in_jit_trace
+from fusedformer.kernels.runtime.torch_compat import in_jit_trace
 
 __all__ = [
     "FallbackWarning",
@@ -29,26 +24,13 @@ __all__ = [
 ]
 
 
-@contextlib.contextmanager
-def observe_routes(observer: Callable[[Route], None]) -> Iterator[None]:
-    """Call `observer` on every call that a drop-in hands to PyTorch, or on which it falls back."""
-    route_observers.append(observer)
-    try:
-        yield
-    finally:
-        route_observers.remove(observer)
-
-
 def obstacle(x: Tensor, *others: Tensor | None) -> str | None:
     """Why the kernels cannot serve a call on `x` and these further operands; None if they can."""
     for tensor in (x, *others):
         if hasattr(tensor, "__tensor_flatten__"):
             return "the kernels take ordinary tensors, and got a sharded, quantised or nested one"
-    if not torch.compiler.is_compiling():
-        if in_jit_trace():
-            return "the kernels cannot run under torch.jit.trace"
-        if in_forward_ad():
-            return "the kernels have no forward-mode derivative"
+    if not torch.compiler.is_compiling() and in_jit_trace():
+        return "the kernels cannot run under torch.jit.trace"
     return unsupported(x)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusedformer.kernels.runtime.backend import offline
+from fusedformer.kernels.runtime.context import process, thread, without_plans
 
 
 class Launch(NamedTuple):
@@ -43,67 +44,37 @@ def launch(
         return
     options["num_warps"], options["num_stages"] = warps, stages
     options["enable_fp_fusion"] = True  # No longer the default from Triton 3.10 on.
+    described = Launch(kernel, grid, args, options)
+    if thread.recorder is not None:
+        thread.recorder.launch(described, device)
+    else:
+        run_launch(described, device)
+
+
+def run_launch(launch: Launch, device: torch.device) -> Any:
+    """Start a kernel through Triton's JIT. On a GPU, return the compiled kernel that ran."""
     for observe in _observers:
-        observe(Launch(kernel, grid, args, options))
-    kind = device.type
-    if kind == "cuda":
-        if _ranges.enabled or device.index != torch.cuda.current_device():
-            with torch.cuda.device(device), torch.cuda.nvtx.range(kernel.__name__):
-                run_compiled(kernel, grid, device.index, args, options)
-        else:
-            run_compiled(kernel, grid, device.index, args, options)
-    elif kind == "cpu":
+        observe(launch)
+    if device.type == "cpu":
         if offline.run_interpreted is None:
-            raise RuntimeError(f"{kernel.__name__} got CPU tensors outside `ff.interpret()`")
-        offline.run_interpreted(Launch(kernel, grid, args, options))
-
-
-# By `run_compiled`'s key: the compiled kernel, and the values of its trailing arguments.
-_compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
-_MOST_REMEMBERED = 4096
-
-
-def _signature(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """At least all that Triton specialises on: scalars by value, tensors by dtype and alignment."""
-    return tuple(
-        [
-            arg
-            if arg is None or type(arg) is int
-            else _signature(arg)
-            if isinstance(arg, tuple)
-            else (arg.dtype, arg.data_ptr() % 16)
-            if isinstance(arg, torch.Tensor)
-            else (type(arg), arg)
-            for arg in args
-        ]
-    )
-
-
-def run_compiled(
-    kernel: Any, grid: tuple[int, ...], card: int, args: tuple[Any, ...], options: dict[str, Any]
-) -> None:
-    """Launch on the current device. Repeats skip the JIT's look-up, which halves the host time."""
-    key = (id(kernel), card, _signature(args), *options.items())
-    try:
-        known = _compiled.get(key)
-    except TypeError:  # TMA descriptors have no hash.
-        kernel.run(*args, grid=grid, warmup=False, **options)
-        return
-    if known is not None:
-        known[0][(*grid, 1, 1)[:3]](*args, *known[1])
-    elif (compiled := kernel.run(*args, grid=grid, warmup=False, **options)) is not None:
-        if len(_compiled) >= _MOST_REMEMBERED:
-            _compiled.clear()
-        trailing = list(kernel.signature.parameters.values())[len(args) :]
-        _compiled[key] = compiled, [options.get(p.name, p.default) for p in trailing]
+            raise RuntimeError(f"{launch.name} got CPU tensors outside `ff.interpret()`")
+        offline.run_interpreted(launch)
+    if device.type != "cuda":
+        return None
+    start = launch.kernel[launch.grid]
+    if not _ranges.enabled and device.index == torch.cuda.current_device():
+        return start(*launch.args, **launch.options)
+    with torch.cuda.device(device), torch.cuda.nvtx.range(launch.name):
+        return start(*launch.args, **launch.options)
 
 
 @contextlib.contextmanager
 def observe_launches(observer: Callable[[Launch], None]) -> Iterator[None]:
-    """Call `observer` before each launch."""
+    """Call `observer` before each launch. Meanwhile no call takes a plan, so none is missed."""
     _observers.append(observer)
     try:
-        yield
+        with without_plans():
+            yield
     finally:
         _observers.remove(observer)
 
@@ -121,6 +92,8 @@ class _Ranges:
 
 
 _ranges = _Ranges()
+if _ranges.enabled:
+    process.watchers.append(None)
 
 
 @contextlib.contextmanager
@@ -128,7 +101,8 @@ def nvtx_ranges() -> Iterator[None]:
     """Put an NVTX range around each launch, as `FUSEDFORMER_NVTX=1` does for a whole process."""
     before, _ranges.enabled = _ranges.enabled, True
     try:
-        yield
+        with without_plans():
+            yield
     finally:
         _ranges.enabled = before
 

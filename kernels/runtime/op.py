@@ -10,39 +10,54 @@ from typing import Any, ParamSpec, TypeVar, cast
 import torch
 from torch import Tensor
 
+from fusedformer.kernels.runtime.context import one_step
+from fusedformer.kernels.runtime.plans.cache import planned
+from fusedformer.kernels.runtime.plans.signature import PLAIN_TENSORS
+from fusedformer.kernels.runtime.torch_compat import apply_function
+
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def is_traced(first: object) -> bool:
     """Whether a call is compiled, or made on a fake, functional or other wrapper tensor."""
-    return torch.compiler.is_compiling() or type(first) not in _PLAIN
+    return torch.compiler.is_compiling() or type(first) not in PLAIN_TENSORS
 
 
 def _register(
-    name: str, launcher: Callable[..., Any], allocate: Callable[..., Any], schema: str | None
+    name: str,
+    launcher: Callable[..., Any],
+    allocate: Callable[..., Any],
+    schema: str | None,
+    mutates: Sequence[str] = (),
 ) -> Any:
-    op = torch.library.custom_op(f"fusedformer::{name}", launcher, mutates_args=(), schema=schema)
+    name = f"fusedformer::{name}"
+    op = torch.library.custom_op(name, launcher, mutates_args=mutates, schema=schema)
     op.register_fake(allocate)
     return op
 
 
 def opaque(
-    name: str, launcher: Callable[P, R], allocate: Callable[..., R], schema: str | None = None
+    name: str,
+    launcher: Callable[P, R],
+    allocate: Callable[..., R],
+    schema: str | None = None,
+    *,
+    mutates: Sequence[str] = (),
 ) -> Callable[P, R]:
     """Make `launcher` traceable as `torch.ops.fusedformer.<name>`, without a gradient.
 
     `launcher` is annotated as `torch.library.custom_op` requires, unless `schema` is given. It
     takes a tensor first and returns fresh tensors. `allocate` takes the same arguments and returns
     them uninitialised, with the same strides; it must not branch on sizes, which may be symbolic.
-    Pass arguments by position.
+    A launcher that writes into the arguments named in `mutates` returns None.
+    Pass arguments by position. `launcher` is `planned`, so it must meet what that asks.
     """
-    op = _register(name, launcher, allocate, schema)
+    run = cast(Callable[..., Any], planned(launcher))
+    op = _register(name, run, allocate, schema, mutates)
 
     def call(*args: Any) -> Any:
-        return op(*args) if is_traced(args[0]) else cast(Any, launcher)(*args)
+        return op(*args) if is_traced(args[0]) else run(*args)
 
     return cast(Callable[P, R], call)
 
@@ -61,11 +76,11 @@ def differentiable(
     `torch.library.register_autograd`. `backward` launches its kernels through an `opaque` op, or
     returns `naive_gradients` when gradient mode is on, which means a second derivative is wanted.
     """
-    op = _register(name, launcher, allocate, schema)
+    run = cast(Callable[..., Any], planned(launcher))
+    op = _register(name, run, allocate, schema)
     op.register_autograd(
         backward, setup_context=lambda ctx, inputs, output: save(ctx, inputs, output)
     )
-    run = cast(Callable[..., Any], launcher)
 
     def forward(ctx: Any, *args: Any) -> Any:
         output = run(*args)
@@ -75,13 +90,17 @@ def differentiable(
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(f"fused_{name}", (torch.autograd.Function,), methods)
 
+    @one_step
+    def apply(*args: Any) -> Any:
+        return apply_function(function, args)
+
     def call(*args: Any) -> Any:
         if is_traced(args[0]):
             return op(*args)
         if torch.is_grad_enabled():
             for arg in args:
                 if isinstance(arg, Tensor) and arg.requires_grad:
-                    return function.apply(*args)
+                    return apply(*args)
         return run(*args)
 
     return cast(Callable[P, R], call)

@@ -1,6 +1,7 @@
 """Every call into PyTorch's private API. Nothing private is looked up until it is called."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
 from types import CodeType
 from typing import Any, TypeVar, cast
 
@@ -35,9 +36,90 @@ def in_fake_mode() -> bool:
     return torch._guards.active_fake_mode() is not None
 
 
-def version_of(tensor: Tensor) -> int:
-    """How often `tensor` or a view of it was modified in place. Inference tensors raise."""
-    return tensor._version
+def is_intercepted() -> bool:
+    """Whether a tracer, a transform or a dispatch mode expects to see every op."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def in_backward() -> bool:
+    """Whether autograd's engine is running this code."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def intercept_operators(
+    run: Callable[[Any, dict[str, Any]], Any],
+) -> contextlib.AbstractContextManager[Any]:
+    """Call `run(operator, its arguments by name)` in place of each operator, in backward too."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Intercept(TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # Or the first call imports Dynamo, which takes seconds.
+
+        def __torch_dispatch__(
+            self, operator: Any, _: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            names = (argument.name for argument in operator._schema.arguments)
+            return run(operator, dict(zip(names, args, strict=False)) | (kwargs or {}))
+
+    return Intercept()
+
+
+def aliased_arguments(operator: Any) -> set[str]:
+    """The names of the arguments that `operator` writes to, or returns a view of."""
+    return {argument.name for argument in operator._schema.arguments if argument.alias_info}
+
+
+def torch_settings() -> Hashable:
+    """The state of PyTorch that decides what an op does. Every planned call pays for this."""
+    core = torch._C
+    return (
+        is_intercepted(),
+        core.is_grad_enabled(),
+        core._is_any_autocast_enabled() and _autocast_settings(),
+        core._get_fp32_precision_getter("cuda", "matmul"),
+        core._get_deterministic_algorithms(),
+        torch.cuda._initialized and core._cuda_getDevice(),
+    )
+
+
+def _autocast_settings() -> Hashable:
+    on_cuda = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    return on_cuda, torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+
+
+def raw_stream_getter() -> Callable[[int], int]:
+    """The function that gives a device's current stream, as the driver knows it."""
+    return torch._C._cuda_getCurrentRawStream
+
+
+def cuda_allocator() -> Callable[..., Tensor]:
+    """`empty_strided(shape, strides, dtype)` on the current device, without the dispatcher."""
+    return torch._C._dynamo.guards._empty_strided_cuda
+
+
+def apply_function(function: type[torch.autograd.Function], args: tuple[Any, ...]) -> Any:
+    """`function.apply(*args)`, without the Python layer that only `torch.func` needs."""
+    return cast(Any, super(torch.autograd.Function, function)).apply(*args)
+
+
+def abandon_capture(device: torch.device, pool: tuple[int, int]) -> None:
+    """Stop allocating from a failed capture's `pool`. PyTorch 2.11 goes on, and never frees it."""
+    index = torch.cuda.current_device() if device.index is None else device.index
+    with contextlib.suppress(RuntimeError):  # PyTorch has stopped by itself.
+        torch._C._cuda_endAllocateToPool(index, pool)
+        torch._C._cuda_releasePool(index, pool)
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """How often `tensor` or a view of it was modified in place. Inference tensors do not count."""
+    return None if tensor.is_inference() else tensor._version
 
 
 @constant_when_compiled

@@ -3,9 +3,69 @@
 Nothing private is looked up until it is called.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from fusedformer.kernels.runtime.language import triton
+
+
+class RawLauncher(NamedTuple):
+    """`call(*grid, stream, *settings, *arguments)` starts `compiled`, with no Python in between."""
+
+    compiled: Any
+    call: Callable[..., None]
+    settings: tuple[Any, ...]
+    takes_one_tuple: bool  # Whether the arguments go in as one tuple.
+
+
+def raw_launcher(compiled: Any) -> RawLauncher | None:
+    """The launcher of `compiled`; None on a Triton that we have not read, or under its tools."""
+    release = tuple(triton.__version__.split(".")[:2])
+    metadata, launcher = compiled.metadata, compiled.run
+    if release not in (("3", "6"), ("3", "8")) or metadata.target.backend != "cuda":
+        return None
+    if metadata.instrumentation_mode or metadata.global_scratch_size:
+        return None
+    kernel = (compiled.function, launcher.launch_cooperative_grid, launcher.launch_pdl)
+    scratch, hooks = (None, None), (None, None, None)
+    if release == ("3", "6"):
+        settings = (*kernel, *scratch, compiled.packed_metadata, *hooks)
+        return RawLauncher(compiled, launcher.launch, settings, takes_one_tuple=False)
+    types = (launcher.arg_annotations, launcher.kernel_signature)
+    settings = (*kernel, compiled.packed_metadata, *hooks, *scratch, *types)
+    return RawLauncher(compiled, launcher.launch, settings, takes_one_tuple=True)
+
+
+def has_launch_hooks() -> bool:
+    """Whether a profiler, such as Proton, wants to hear of each launch."""
+    hook = triton.knobs.runtime.launch_enter_hook
+    return bool(getattr(hook, "calls", hook))
+
+
+def bind(kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) -> list[tuple[Any, Any]]:
+    """Each parameter of `kernel`, with its value in a launch."""
+    named = [options.get(each.name, each.default) for each in kernel.params[len(args) :]]
+    return list(zip(kernel.params, [*args, *named], strict=True))
+
+
+def specialisation(value: Any, parameter: Any) -> tuple[bool, ...]:
+    """All that a compiled kernel assumes of an int. `parameter` is None inside a tuple."""
+    fits_int32 = -(2**31) <= value < 2**31
+    if parameter is not None and parameter.do_not_specialize:
+        return (fits_int32,)
+    return (fits_int32, True) if value % 16 == 0 else (fits_int32, False, value == 1)
+
+
+def is_descriptor(value: object) -> bool:
+    """Whether `value` is one of the TMA descriptors, whose modules are slow to import."""
+    return type(value).__name__ == "TensorDescriptor"
+
+
+def descriptor_like(template: Any, base: Any, shape: list[int], strides: list[int]) -> Any:
+    """The TMA descriptor `template` for another tensor, without checking it again."""
+    descriptor = object.__new__(type(template))
+    descriptor.__dict__.update(template.__dict__, base=base, shape=shape, strides=strides)
+    return descriptor
 
 
 class _AbsentDriver:

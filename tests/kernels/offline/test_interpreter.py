@@ -5,6 +5,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from fusedformer.kernels.offline import interpret
 from fusedformer.kernels.offline.compiler import compile_for
 from fusedformer.kernels.offline.interpreter import checked
 from fusedformer.kernels.offline.memory import KernelCheckError
@@ -12,6 +13,12 @@ from fusedformer.kernels.runtime.language import tl, triton
 from fusedformer.kernels.runtime.launch import launch
 
 CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _interpreted():
+    with interpret():
+        yield
 
 
 @triton.jit

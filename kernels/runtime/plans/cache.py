@@ -1,0 +1,150 @@
+"""`planned`: find the plan that fits a call, or run the call and perhaps record one."""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, ParamSpec, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from fusedformer.kernels.runtime.backend import expects_kernels
+from fusedformer.kernels.runtime.context import process, thread
+from fusedformer.kernels.runtime.plans.recorder import Recorder
+from fusedformer.kernels.runtime.plans.script import Plan
+from fusedformer.kernels.runtime.plans.signature import signature_of
+from fusedformer.kernels.runtime.torch_compat import is_intercepted
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+MOST_PLANS = 64
+_MOST_KINDS = 256
+# Recording costs as much as dozens of calls. If a function's calls keep missing, few are studied.
+_MISSES_STUDIED = 256
+_THEN_ONE_IN = 127
+
+
+@dataclass
+class _History:
+    """What the calls of one kind have been like."""
+
+    sizes: dict[str, int]
+    varying: set[str] = field(default_factory=set)
+    may_vary: bool = True
+
+    def add(self, sizes: dict[str, int]) -> None:
+        if self.may_vary:
+            self.varying = self.varying | {n for n in sizes if sizes[n] != self.sizes.get(n)}
+
+
+class PlanCache:
+    """The plans of one function, the most recently used first.
+
+    Threads share it without a lock. A race can lose a plan or an order, and nothing more.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.parameters = inspect.signature(function)
+        self.clear()
+
+    def clear(self) -> None:
+        self.plans: tuple[Plan, ...] = ()
+        self._histories: dict[Hashable, _History] = {}
+        self._misses = 0
+
+    def put_first(self, plan: Plan) -> None:
+        others = [other for other in self.plans if other is not plan]
+        self.plans = (plan, *others[: MOST_PLANS - 1])
+
+    def miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a call that no plan fits. From the second of its kind on, record it."""
+        history = self._study(args, kwargs) if _may_record(args) else None
+        if history is None:
+            return self.function(*args, **kwargs)
+        recorder = Recorder(history.varying)
+        try:
+            result = recorder.run(self.function, self._bind(args, kwargs))
+        except Exception:
+            if not recorder.script.repeatable:
+                raise
+        else:
+            if recorder.script.obstacle is None:
+                self.put_first(recorder.script.compile(self.function))
+            return result
+        # Either the arguments are wrong, which this says in plain numbers, or a `Size` was refused.
+        result = self.function(*args, **kwargs)
+        history.varying, history.may_vary = set(), False
+        return result
+
+    def _study(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _History | None:
+        """Take note of a call. Return the history of its kind if it is to be recorded."""
+        self._misses += 1
+        if self._misses > _MISSES_STUDIED and self._misses % _THEN_ONE_IN:
+            return None
+        try:
+            signature = signature_of(self._bind(args, kwargs))
+        except TypeError:  # Calling the function will say what is wrong.
+            return None
+        if signature is None:
+            return None
+        history = self._histories.get(signature.kind)
+        if history is not None:
+            history.add(signature.sizes)
+            return history
+        if len(self._histories) >= _MOST_KINDS:
+            self._histories = {}
+        self._histories[signature.kind] = _History(signature.sizes)
+        return None
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
+        bound = self.parameters.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound
+
+
+def _may_record(args: tuple[Any, ...]) -> bool:
+    first = args[0] if args else None
+    return isinstance(first, Tensor) and expects_kernels(first) and not is_intercepted()
+
+
+caches: list[PlanCache] = []
+
+
+def planned(function: Callable[P, R]) -> Callable[P, R]:
+    """Replay `function` from launch plans, wherever its first argument runs the kernels.
+
+    Whatever `function` decides must follow from its arguments' metadata and from
+    `signature.current_settings`, and it must bear being started again. A call that reads a tensor's
+    values, or uses a tensor that it neither got nor made, is never planned.
+    """
+    cache = PlanCache(function)
+    caches.append(cache)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        if process.watchers:
+            if thread.recorder is not None and not thread.recorder.script.repeatable:
+                return thread.recorder.call(call, args, kwargs)  # Its guards would come too late.
+            return function(*args, **kwargs)
+        plans = cache.plans
+        for plan in plans:
+            result = plan(*args, **kwargs)
+            if result is not NotImplemented:
+                if plan is not plans[0]:
+                    cache.put_first(plan)
+                return result
+        return cache.miss(args, kwargs)
+
+    # `torch.compile` limits the recompilations of each code object, so ops must not share one.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
+    return cast(Callable[P, R], functools.wraps(function)(call))
+
+
+def forget_plans() -> None:
+    """Start afresh, after a change that no guard sees, such as a patched heuristic."""
+    for cache in caches:
+        cache.clear()

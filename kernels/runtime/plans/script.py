@@ -1,0 +1,83 @@
+"""The Python source of a plan, as it is being written."""
+
+import inspect
+import itertools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+Plan = Callable[..., Any]
+
+_TEMPLATE = """\
+def plan{parameters}:
+    try:
+        {guards}
+    except Exception:  # Such as the shape of a nested tensor.
+        return NotImplemented
+    {steps}
+"""
+
+
+class Script:
+    """Guards, which look only at the arguments, and then steps.
+
+    A plan that does not fit a call returns `NotImplemented`, and the call starts again. A guard on
+    a tensor that a step made is *late*: it stands among the steps, which must bear being repeated.
+    """
+
+    def __init__(self) -> None:
+        self.guards: list[str] = []
+        self.steps: list[str] = []
+        self.repeatable = True
+        self.obstacle: str | None = None  # Why this call cannot be replayed.
+        self._constants: dict[str, Any] = {}
+        self._required: set[str] = set()
+        self._numbers = itertools.count()
+
+    def variable(self, stem: str) -> str:
+        """A fresh name, which no parameter has."""
+        return f"_{stem}{next(self._numbers)}"
+
+    def constant(self, value: object) -> str:
+        """Source that gives `value`."""
+        if value is None or type(value) in (bool, int, str):
+            return repr(value)
+        stem = getattr(value, "__name__", type(value).__name__)
+        name = self.variable(stem.strip("_") if stem.isidentifier() else "function")
+        self._constants[name] = value
+        return name
+
+    def write(self, line: str, late: bool) -> None:
+        (self.steps if late else self.guards).append(line)
+
+    def require(self, condition: str, late: bool = False) -> None:
+        """Let the plan serve only calls for which `condition` holds."""
+        if condition in self._required:
+            return
+        if late and not self.repeatable:
+            self.abandon(f"`{condition}` is known only after a step that cannot be repeated")
+        self._required.add(condition)
+        self.write(f"if not ({condition}): return NotImplemented", late)
+
+    def require_setting(self, read: Callable[[], object], value: object) -> None:
+        self.require(f"{self.constant(read)}() == {self.constant(value)}")
+
+    def abandon(self, obstacle: str) -> None:
+        self.obstacle = self.obstacle or obstacle
+
+    def compile(self, function: Callable[..., Any]) -> Plan:
+        """The plan, with the parameters and the name of `function`. Its docstring is its source."""
+        bare = [
+            parameter.replace(annotation=parameter.empty, default=parameter.empty)
+            for parameter in inspect.signature(function).parameters.values()
+        ]
+        source = _TEMPLATE.format(
+            parameters=inspect.Signature(bare),
+            guards="\n        ".join(self.guards),
+            steps="\n    ".join(self.steps),
+        )
+        exec(compile(source, f"<launch plan of {function.__name__}>", "exec"), self._constants)
+        plan: FunctionType = self._constants.pop("plan")
+        plan.__defaults__, plan.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+        plan.__qualname__, plan.__doc__ = function.__qualname__, source
+        return plan

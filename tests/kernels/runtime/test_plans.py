@@ -1,0 +1,293 @@
+"""A plan does what its function would have done, and only for the calls that it fits."""
+
+import contextlib
+import gc
+import random
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import fusedformer as ff
+from fusedformer.kernels import tiles
+from fusedformer.kernels.runtime.backend import offline
+from fusedformer.kernels.runtime.context import one_step, setting, without_dropout, without_plans
+from fusedformer.kernels.runtime.launch import record_launches
+from fusedformer.kernels.runtime.plans import cache
+from fusedformer.kernels.runtime.plans.cache import planned
+from fusedformer.kernels.runtime.plans.values import map_leaves
+from tests.kernels.runtime.support import fresh_plans  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def _interpreted():
+    with ff.interpret():
+        yield
+
+
+def counted(function):
+    """`function` as a planned one, and a list that grows whenever its own code runs."""
+    runs = []
+
+    def body(*args):
+        runs.append(None)
+        return function(*args)
+
+    return planned(body), runs
+
+
+def warm(op, *args):
+    for _ in range(3):
+        result = op(*args)
+    return result
+
+
+def test_a_repeated_call_skips_the_host_code():
+    op, runs = counted(lambda x, weight: ff.rms_norm(x, (8,), weight))
+    for _ in range(5):
+        x, weight = torch.randn(2, 8), torch.randn(8)
+        torch.testing.assert_close(op(x, weight), torch.nn.functional.rms_norm(x, (8,), weight))
+    assert len(runs) == 2
+
+
+def described(launch):
+    """All that a kernel gets, but for the addresses."""
+
+    def describe(leaf):
+        if isinstance(leaf, torch.Tensor):
+            return leaf.shape, leaf.stride(), leaf.dtype, leaf.data_ptr() % 16
+        return type(leaf), getattr(leaf, "value", leaf)
+
+    return launch.name, launch.grid, map_leaves(describe, launch.args), launch.options
+
+
+def padded(*shape, pick):
+    """Dense, or cut out of a longer tensor, or shifted by an element."""
+    room, start = pick([(0, 0), (0, 0), (16, 0), (3, 1)])
+    return torch.empty(*shape[:-1], shape[-1] + room)[..., start : start + shape[-1]]
+
+
+def norm_call(pick):
+    x = padded(pick([1, 2]), pick(range(1, 300)), 24, pick=pick)
+    return lambda x, residual: ff.add_norm(x, residual, dropout_p=0.1)[0], x, torch.empty(x.shape)
+
+
+def rope_call(pick):
+    length = pick(range(1, 300))
+    x, table = padded(pick([1, 2]), 4, length, 16, pick=pick), torch.empty(length, 8)
+    return lambda x: ff.rope(x, table, table), x
+
+
+def attention_call(pick):
+    batch, q_len, k_len = pick([1, 2]), pick([1, 1, 17, 130]), pick(range(1, 1500))
+    q = torch.empty(batch, q_len, 4, 16).transpose(1, 2)
+    mask = pick([None, torch.ones(q_len, k_len, dtype=torch.bool)])
+    options = {"mask": mask, "causal": True, "q_offset": k_len - q_len}
+    k, v = (padded(batch, 2, k_len, 16, pick=pick) for _ in "kv")
+    return lambda *qkv: ff.attention(*qkv, **options), q, k, v
+
+
+@pytest.mark.parametrize("draw", [norm_call, rope_call, attention_call])
+@pytest.mark.parametrize("training", [False, True])
+def test_changing_shapes_launch_what_the_host_code_would(draw, training, monkeypatch):
+    log, pick = [], random.Random(0).choice
+    monkeypatch.setattr(offline, "run_interpreted", lambda launch: log.append(described(launch)))
+
+    def launches_of(op, *inputs):
+        log.clear()
+        out = op(*(x.detach().requires_grad_(training) for x in inputs))
+        if training:
+            out.backward(out.detach())
+        return [*log, out.shape, out.stride()]
+
+    for _ in range(40):
+        call = draw(pick)
+        with without_plans():
+            expected = launches_of(*call)
+        assert [launches_of(*call) for _ in range(2)] == [expected] * 2
+    assert any(each.plans for each in cache.caches)
+
+
+def test_a_growing_kv_cache_needs_few_plans(monkeypatch):
+    monkeypatch.setattr(offline, "run_interpreted", lambda launch: None)
+    op, runs = counted(lambda q, k, n: ff.attention(q, k, k, causal=True, q_offset=n - 1))
+    for length in range(1, 2000):
+        op(torch.empty(1, 4, 1, 16), torch.empty(1, 2, length, 16), length)
+    assert len(runs) <= 16
+
+
+def test_a_comparison_of_sizes_becomes_a_guard():
+    op, runs = counted(lambda x: x[: len_of(x) // 2] if len_of(x) % 3 else x.flip(0))
+    for length in range(2, 30):
+        x = torch.randn(length, 2)
+        assert torch.equal(op(x), x[: length // 2] if length % 3 else x.flip(0))
+    assert len(runs) == 3
+
+
+def len_of(x):
+    return x.shape[0]
+
+
+def test_code_that_refuses_a_variable_size_is_planned_for_each():
+    def strict(x, count):
+        if type(count) is not int:
+            raise TypeError
+        return x * count
+
+    op, runs = counted(strict)
+    x = torch.ones(2)
+    for _ in range(3):
+        runs.clear()
+        assert [op(x, count).tolist() for count in (2, 3)] == [[2, 2], [3, 3]]
+    assert not runs
+
+
+def test_one_tensor_passed_twice_is_not_mistaken_for_two():
+    op, _ = counted(lambda a, b: a - b)
+    a, b = torch.ones(2), torch.zeros(2)
+    assert not warm(op, a, a).any() and warm(op, a, b).all() and not op(b, b).any()
+
+
+def test_a_copy_that_one_layout_needs_is_made():
+    op, _ = counted(lambda x: x.contiguous())
+    for rows in (2, 3, 4, 5):
+        op(torch.ones(rows, rows % 2 + 2, 2))
+    assert op(torch.ones(3, 3, 2).transpose(0, 1)).is_contiguous()
+
+
+@pytest.mark.parametrize("other", [1.0, True, 2, None, torch.tensor(1)])
+def test_arguments_that_compare_equal_are_told_apart(other):
+    op, _ = counted(lambda x, value: x + 1 if type(value) is int and value == 1 else x - 1)
+    x = torch.zeros(1)
+    assert (warm(op, x, 1).item(), op(x, other).item()) == (1, -1)
+
+
+CAPTURED = torch.ones(1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x * x.item(), lambda x: x + CAPTURED, torch.no_grad()(lambda x: x * 2)],
+    ids=["values", "a captured tensor", "settings of its own"],
+)
+def test_what_no_guard_covers_is_never_planned(function):
+    op, runs = counted(function)
+    for value in range(4):
+        x = torch.tensor([float(value)])
+        assert torch.equal(op(x), function(x))
+    assert len(runs) == 4
+
+
+def test_errors_are_the_function_s_own():
+    for rows in (2, 3, 4):
+        ff.add_norm(torch.ones(rows, 8), torch.ones(rows, 8))
+    with pytest.raises(ValueError, match=r"must have shape \[5, 8\] to match the input, got \[6"):
+        ff.add_norm(torch.ones(5, 8), torch.ones(6, 8))
+    with pytest.raises(TypeError, match=r"add_norm\(\) got an unexpected keyword argument 'p'"):
+        ff.add_norm(torch.ones(5, 8), torch.ones(5, 8), p=0.1)
+
+
+@contextlib.contextmanager
+def changed(setter, value, back):
+    setter(value)
+    try:
+        yield
+    finally:
+        setter(back)
+
+
+@contextlib.contextmanager
+def tables_reloaded():
+    tiles.reload_tables()
+    yield
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        torch.no_grad,
+        lambda: torch.autocast("cpu"),
+        lambda: changed(torch.set_float32_matmul_precision, "high", "highest"),
+        lambda: changed(torch.use_deterministic_algorithms, True, False),
+        lambda: tiles.forced(family="portable"),
+        lambda: tiles.forced({"rope": tiles.Tiles(1, 1, 1, 1)}),
+        tables_reloaded,
+        without_dropout,
+        lambda: ff.interpret(False),
+        torch.autograd.forward_ad.dual_level,
+        record_launches,
+        tiles.watch_lookups,
+    ],
+)
+def test_a_change_of_settings_is_followed(change):
+    op, runs = counted(lambda x: x + 1)
+    warm(op, torch.ones(2))
+    runs.clear()
+    with change():
+        op(torch.ones(2))
+    assert runs
+
+
+def test_host_code_can_name_a_setting_and_keep_a_state():
+    state = {"sign": 1, "calls": 0}
+
+    @one_step
+    def count(x):
+        state["calls"] += 1
+        return x + state["calls"]
+
+    op, runs = counted(lambda x: count(x) * setting(lambda: state["sign"]))
+    assert (warm(op, torch.zeros(1)).item(), len(runs)) == (3, 2)
+    state["sign"] = -1
+    assert op(torch.zeros(1)).item() == -4
+
+
+def test_dropout_draws_once_whether_or_not_a_plan_fits():
+    op = lambda x: ff.add_norm(x, x, dropout_p=0.5)[0]  # noqa: E731
+    for rows in (2, 2, 2, 3, 4, 1, 16):
+        x, results = torch.randn(rows, 8, requires_grad=True), []
+        for run in (lambda x: checkpoint(op, x, use_reentrant=False), without_plans()(op)):
+            torch.manual_seed(rows)
+            out = run(x)
+            results.append((out, *torch.autograd.grad(out, x, x.detach()), torch.rand(1)))
+        assert all(map(torch.equal, *results))
+
+
+def test_plans_hold_no_tensors_and_release_temporaries_in_time():
+    temporaries = []
+    note = one_step(lambda x: temporaries.append(weakref.ref(x)))
+    alive = one_step(lambda: torch.tensor(temporaries[-1]() is not None))
+
+    def function(x):
+        note(x * 2)
+        return alive()
+
+    op, runs = counted(function)
+    x = torch.ones(2)
+    assert not warm(op, x) and len(runs) == 2
+    watch = weakref.ref(x)
+    del x
+    gc.collect()
+    assert watch() is None
+
+
+def test_the_cache_is_bounded_and_stops_recording_in_vain(monkeypatch):
+    recordings, record = [], cache.Recorder
+    monkeypatch.setattr(cache, "Recorder", lambda names: recordings.append(0) or record(names))
+    op = planned(lambda x, scale: x * scale)
+    x = torch.ones(1)
+    assert all(op(x, step // 3 + 0.5).item() == step // 3 + 0.5 for step in range(3000))
+    assert len(cache.caches[-1].plans) == cache.MOST_PLANS
+    assert len(recordings) < 150
+
+
+def test_threads_share_plans():
+    op, _ = counted(lambda x, count: x.new_ones((count, x.shape[0])).sum())
+
+    def work(count):
+        return all(op(torch.ones(rows, 1), count).item() == count * rows for rows in range(1, 100))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(1, 9)))
