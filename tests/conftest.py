@@ -8,9 +8,11 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from fusedformer.kernels.offline import interpreter
-from fusedformer.kernels.runtime import backend
+from fusedformer.kernels.offline import interpret, interpreter
+from fusedformer.kernels.runtime import routes
 from fusedformer.kernels.runtime.launch import record_launches
+from fusedformer.kernels.runtime.plans.cache import forget_plans
+from tests.support import simulator
 
 # The tests neither read nor write the user's tuned tables.
 _cache = tempfile.TemporaryDirectory()
@@ -30,20 +32,18 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    markers = {marker.name for marker in item.iter_markers()}
+    if markers & {"gpu", "hardware"} and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
-    if item.get_closest_marker("hardware") and not _has_real_gpu():
+    if "hardware" in markers and simulator.is_active():
         pytest.skip("needs a real GPU")
-
-
-def _has_real_gpu():
-    return torch.cuda.is_available() and "simulated" not in torch.cuda.get_device_name().lower()
 
 
 @pytest.fixture(autouse=True)
 def _fresh_state():
     torch.manual_seed(0)
-    backend._warned.clear()
+    routes._warned.clear()
+    forget_plans()  # Tests patch what a plan has recorded.
 
 
 @contextlib.contextmanager
@@ -80,7 +80,7 @@ def device():
     if torch.cuda.is_available():
         yield torch.device("cuda", torch.cuda.current_device())
     else:
-        with backend.interpret(), interpreter.checked():
+        with interpret(), interpreter.checked():
             yield torch.device("cpu")
 
 

@@ -1,0 +1,1 @@
+"""From the text of PTX to the instructions of the engine."""
