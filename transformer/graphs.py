@@ -2,27 +2,20 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple, Protocol
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-Step = Callable[[], Tensor]
+from fusedformer.kernels.runtime.torch_compat import abandon_capture
+
+Result = TypeVar("Result")
 
 
-class Recorder(Protocol):
-    """The part of graph capture that needs a device."""
-
-    def rehearse(self, step: Step) -> Tensor:
-        """Run `step` for real, in the setting in which it will be recorded."""
-
-    def record(self, step: Step) -> Step:
-        """Return what repeats the device work of `step`. Recording itself does none of it."""
-
-
-class CudaRecorder:
-    """Records on one side stream, into one memory pool that all its graphs share.
+class GraphCapturer:
+    """Captures graphs that live and die together, on one side stream and into one memory pool.
 
     Sharing is safe in any order of replay, as long as a graph reads nothing that another made.
     """
@@ -32,38 +25,63 @@ class CudaRecorder:
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
 
-    def rehearse(self, step: Step) -> Tensor:
-        with self._aside():
+    def warm_up(self, step: Callable[[], Result]) -> Result:
+        """Run `step` on the capture stream, for the set-up that libraries cannot do in a graph."""
+        with self._on_side_stream():
             return step()
 
-    def record(self, step: Step) -> Step:
-        graph = torch.cuda.CUDAGraph()
-        with (
-            _no_collection(),
-            torch.cuda.device(self._device),
-            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
-        ):
-            output = step()
+    def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
+        """Return what repeats the device work of `step`. Capturing itself does none of it.
 
-        def replay() -> Tensor:
+        If this raises, the current stream, the random state and the allocator are as they were.
+        """
+        graph = torch.cuda.CUDAGraph()
+        with _no_garbage_collection(), self._on_side_stream():
+            self._reset_stream()
+            try:
+                with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                    result = step()
+            except BaseException:
+                abandon_capture(self._device, self._pool)
+                self._pool = torch.cuda.graph_pool_handle()
+                self._reset_stream()
+                raise
+
+        def replay(owner: object = step) -> Result:
+            """`owner` keeps alive the tensors whose addresses the graph holds."""
             graph.replay()
-            return output
+            return result
 
         return replay
 
+    def _reset_stream(self) -> None:
+        """Capture an empty graph on the side stream, and drop it. That has two effects.
+
+        A dying graph frees its stream's cuBLAS workspace, even if another graph uses it, and
+        streams are pooled (pytorch/pytorch#193402). With that workspace gone now, the next capture
+        allocates one in its own pool, which lasts as long as its graph.
+
+        And it takes the random generator out of the capture mode in which a failure leaves it.
+        """
+        graph = torch.cuda.CUDAGraph()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            graph.capture_begin(capture_error_mode="thread_local")
+            graph.capture_end()
+
     @contextlib.contextmanager
-    def _aside(self) -> Iterator[None]:
+    def _on_side_stream(self) -> Iterator[None]:
         main = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(main)
         try:
-            with torch.cuda.stream(self._stream):
+            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
                 yield
         finally:
             main.wait_stream(self._stream)
 
 
 @contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
+def _no_garbage_collection() -> Iterator[None]:
     """The collector might free an older graph, which CUDA forbids during a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -74,22 +92,31 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def recorder_for(device: torch.device) -> Recorder | None:
-    """What records graphs on `device`, if anything does."""
-    return CudaRecorder(device) if device.type == "cuda" else None
+def renew_accumulators(leaves: Iterable[Tensor]) -> None:
+    """Let the next forward pass make new autograd nodes for `leaves`, on the current stream.
+
+    Any result that is still referenced keeps the old nodes alive, and a backward pass into them
+    waits for the stream on which they were made, which a capture must not.
+    """
+    for leaf in leaves:
+        data = leaf.data
+        # A leaf forgets its node when its dtype changes.
+        other = torch.float64 if data.dtype == torch.float32 else torch.float32
+        leaf.data = data.new_empty(0, dtype=other)
+        leaf.data = data
 
 
 class _Graph(NamedTuple):
     inputs: list[Any]
-    replay: Step
+    replay: Callable[[], Tensor]
 
 
 class Graphed:
     """`function`, with one graph for each set of input shapes that comes up twice.
 
-    The first call with new shapes runs as it is. That is the warm-up which a capture needs, and as
+    The first call with new shapes runs eagerly. That is the warm-up which a capture needs, and as
     it is a real call, no optimiser step, random number or batch is spent on warming up. The second
-    call records, and from then on calls replay. Random kernels draw afresh on each replay.
+    call captures, and from then on calls replay. Random kernels draw afresh on each replay.
 
     `function` must not wait for the device, and anything that changes between calls must be one of
     its arguments or live in a tensor that is updated in place. Arguments that are not tensors are
@@ -99,9 +126,9 @@ class Graphed:
 
     Args:
         function: From tensors and hashable values to one tensor.
-        device: Where it runs. Anywhere but on CUDA, every call runs as it is.
-        enabled: If false, every call runs as it is.
-        limit: The most graphs to record. Further shapes run as they are.
+        device: Where it runs. Anywhere but on CUDA, every call runs eagerly.
+        enabled: If false, every call runs eagerly.
+        limit: The most graphs to capture. Further shapes run eagerly.
     """
 
     def __init__(
@@ -113,17 +140,22 @@ class Graphed:
         limit: int = 32,
     ) -> None:
         self._function, self._device, self._limit = function, device, limit
-        self._recorder = recorder_for(device) if enabled else None
-        self._rehearsed: set[Hashable] = set()
+        self._capturer = GraphCapturer(device) if enabled and device.type == "cuda" else None
+        self._warm: set[Hashable] = set()
         self._graphs: dict[Hashable, _Graph] = {}
 
     @property
+    def enabled(self) -> bool:
+        """Whether calls are captured at all."""
+        return self._capturer is not None
+
+    @property
     def captures(self) -> int:
-        """How many graphs have been recorded."""
+        """How many graphs have been captured."""
         return len(self._graphs)
 
     def __call__(self, *inputs: Any) -> Tensor:
-        if self._recorder is None:
+        if self._capturer is None:
             return self._function(*self._on_device(inputs))
         key = tuple((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in inputs)
         if (graph := self._graphs.get(key)) is not None:
@@ -134,11 +166,11 @@ class Graphed:
         arguments = self._on_device(inputs, copy=True)
         if len(self._graphs) >= self._limit:
             return self._function(*arguments)
-        if key not in self._rehearsed:
-            output = self._recorder.rehearse(lambda: self._function(*arguments))
-            self._rehearsed.add(key)
+        if key not in self._warm:
+            output = self._capturer.warm_up(lambda: self._function(*arguments))
+            self._warm.add(key)
             return output
-        replay = self._recorder.record(lambda: self._function(*arguments))
+        replay = self._capturer.capture(lambda: self._function(*arguments))
         self._graphs[key] = _Graph(arguments, replay)
         return replay()
 
@@ -160,3 +192,10 @@ def bucket(size: int, smallest_step: int = 1) -> int:
     """
     step = max(smallest_step, 1 << max(size.bit_length() - 4, 0))
     return max(-(-size // step), 1) * step
+
+
+Step = Callable[[], Tensor]
+
+
+class CudaRecorder(GraphCapturer):
+    rehearse, record = GraphCapturer.warm_up, GraphCapturer.capture

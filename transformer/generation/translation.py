@@ -53,8 +53,8 @@ class Translator:
         require_plain(model, EncoderDecoder)
         words = cast(Embeddings, model.source_embed[0]).lut.num_embeddings
         check_tokens("source", source, words)
-        check_tokens("pad", torch.tensor([[pad]]), words)
-        check_tokens("bos", torch.tensor([[bos]]), model.generator.proj.out_features)
+        check_tokens("pad", torch.tensor([[pad]], device="cpu"), words)
+        check_tokens("bos", torch.tensor([[bos]], device="cpu"), model.generator.proj.out_features)
         if not source.is_meta and (source == pad).all(dim=1).any():
             raise ValueError(f"Expected a token in each row of source, got only padding ({pad}).")
         wiring.check_length(model.source_embed, source.size(1))

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from fusedformer.transformer.execution import device_of, evaluating, precision
-from fusedformer.transformer.graphs import Graphed
+from fusedformer.transformer.graphs import Graphed, renew_accumulators
 
 
 def text_optimizer(model: nn.Module, lr: float = 1e-3, *, fused: bool = True) -> torch.optim.AdamW:
@@ -41,7 +42,7 @@ class TrainingStep:
         loss: From a batch to a scalar: one of `training.losses`, or any module that does not wait.
         optimizer: If `graphed`, a capturable one, such as `text_optimizer` makes.
         graphed: On CUDA, replay a graph for shapes that have been seen before. The parameters and
-            the optimiser's state must then stay where they are.
+            the optimiser's state must then stay where they are. DDP's steps are never captured.
         autocast: `torch.bfloat16` for mixed precision.
     """
 
@@ -60,7 +61,8 @@ class TrainingStep:
             )
         self._loss, self._optimizer, self._autocast = loss, optimizer, autocast
         self._device = device_of(loss)
-        self.graphs = Graphed(self._run, self._device, enabled=graphed)
+        distributed = any(isinstance(module, DistributedDataParallel) for module in loss.modules())
+        self.graphs = Graphed(self._run, self._device, enabled=graphed and not distributed)
 
     def __call__(self, *batch: Tensor | int, weight: float = 1.0) -> Tensor:
         """Train on `batch`, from the host or the device, and return its loss before the update.
@@ -86,6 +88,8 @@ class TrainingStep:
         if not all(module.training for module in self._loss.modules()):
             self._loss.train()
         self._optimizer.zero_grad()
+        if self.graphs.enabled:
+            renew_accumulators(leaf for leaf in self._loss.parameters() if leaf.requires_grad)
         with torch.enable_grad(), precision(self._device, self._autocast):
             loss: Tensor = self._loss(*batch)
             weighted = loss if weight == 1.0 else loss * weight

@@ -72,8 +72,9 @@ def test_translation_logits(options, autocast, device, launches):
     assert tiny.ran(launches, "attention", "norm")
 
 
-def test_the_same_seed_samples_the_same_text_as_the_naive_model(graph_device):
-    model, prompt = tiny.gpt(dropout=0.0).to(graph_device), tiny.text(graph_device, 3)[0]
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_same_seed_samples_the_same_text_as_the_naive_model(where):
+    model, prompt = tiny.gpt(dropout=0.0).to(where), tiny.text(where, 3)[0]
     generate = TextGenerator(model)
     for seed in range(3):
         torch.manual_seed(seed)
@@ -83,9 +84,10 @@ def test_the_same_seed_samples_the_same_text_as_the_naive_model(graph_device):
         tiny.shaken(model)  # The next call must read these weights.
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("positions", ["sinusoidal", "rope"])
-def test_graphed_translation_follows_its_source_and_the_weights(positions, graph_device):
-    model = tiny.encoder_decoder(positions=positions).to(graph_device)
+def test_graphed_translation_follows_its_source_and_the_weights(positions):
+    model = tiny.encoder_decoder(positions=positions).cuda()
     graphed = Translator(model, Sampling(0.7, top_k=5))
     for index, lengths in enumerate(([7, 3], [2, 9], [4, 4], [20, 1], [5, 6])):
         source, found = tiny.sentences(lengths), []

@@ -1,12 +1,13 @@
-"""Training and evaluation steps: graphs against plain calls, waits, and launch counts."""
+"""Training and evaluation steps: graphs against eager calls, and waits for the device."""
 
 import copy
+import gc
 
 import pytest
 import torch
 from torch import nn
 
-from fusedformer.transformer.graphs import Graphed
+from fusedformer.transformer import TextGenerator
 from fusedformer.transformer.training import losses
 from fusedformer.transformer.training.packing import pack
 from fusedformer.transformer.training.steps import (
@@ -41,14 +42,15 @@ def with_dropout(loss):
     return loss
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
 @pytest.mark.parametrize("run", [text_run, packed_run, padded_run])
-def test_graphs_change_nothing(run, autocast, graph_device):
+def test_graphs_change_nothing(run, autocast):
     """No step is spent on warming up, and each replay has its own batch, rate and dropout."""
     loss, optimizer, batches, shapes = run()
     found = []
     for graphed in (False, True):
-        twin = with_dropout(copy.deepcopy(loss)).to(graph_device)
+        twin = with_dropout(copy.deepcopy(loss)).cuda()
         train = TrainingStep(twin, optimizer(twin), graphed=graphed, autocast=autocast)
         evaluate = EvaluationStep(twin, graphed=graphed, autocast=autocast)
         values = []
@@ -58,13 +60,43 @@ def test_graphs_change_nothing(run, autocast, graph_device):
             values += [train(*batch), evaluate(*batch)]
         found.append(torch.stack(values))
         assert train.graphs.captures == evaluate.graphs.captures == shapes * graphed
-    # A GPU sums the embedding's gradient in no fixed order, and Adam amplifies that.
-    exact = {"rtol": 0, "atol": 0} if graph_device.type == "cpu" else {"rtol": 2e-3, "atol": 0}
-    torch.testing.assert_close(*found, **exact)
+    # A real GPU sums the embedding's gradient in no fixed order, and Adam amplifies that.
+    simulated = "simulated" in torch.cuda.get_device_name().lower()
+    torch.testing.assert_close(*found, rtol=0 if simulated else 2e-3, atol=0)
 
 
-def test_each_replay_draws_fresh_dropout(graph_device):
-    loss = with_dropout(losses.FusedTextLoss(tiny.gpt())).to(graph_device)
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error")
+def test_a_loss_that_is_still_referenced_does_not_stop_training():
+    loss = losses.FusedTextLoss(tiny.gpt(n_layer=1)).cuda()
+    batch, twin = tiny.text("cuda"), copy.deepcopy(loss)
+    graphed = TrainingStep(loss, text_optimizer(loss))
+    eager = TrainingStep(twin, text_optimizer(twin), graphed=False)
+    referenced = []
+    for _ in range(3):
+        referenced.append(loss(*batch))
+        torch.testing.assert_close(graphed(*batch), eager(*batch), rtol=2e-3, atol=0)
+    assert graphed.graphs.captures == 1
+    referenced[-1] = loss(*batch)
+    referenced[-1].backward()
+    assert all(parameter.grad is not None for parameter in loss.parameters())
+
+
+@pytest.mark.gpu
+def test_training_outlives_many_generators():
+    model, batch = tiny.gpt(n_layer=1, block_size=2).cuda(), tiny.text(length=2)
+    train = TrainingStep(losses.FusedTextLoss(model), text_optimizer(model))
+    first, _ = train(*batch), train(*batch)
+    for _ in range(17):
+        TextGenerator(model)(batch[0][:1, :1], 4)
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert train(*batch) < first
+
+
+@pytest.mark.gpu
+def test_each_replay_draws_fresh_dropout():
+    loss = with_dropout(losses.FusedTextLoss(tiny.gpt())).cuda()
     train, evaluate = TrainingStep(loss, text_optimizer(loss, 0.0)), EvaluationStep(loss)
     batch = tiny.text()
     assert len({train(*batch).item() for _ in range(5)}) == 5
@@ -72,17 +104,9 @@ def test_each_replay_draws_fresh_dropout(graph_device):
     assert all(module.training for module in loss.modules())
 
 
-def test_shapes_past_the_limit_run_as_they_are(graph_device):
-    double = Graphed(lambda x, factor: x * factor, graph_device, limit=2)
-    for _ in range(3):
-        for size, factor in ((1, 2), (1, 3), (2, 2), (3, 2)):
-            x = torch.randn(size)
-            assert torch.equal(double(x, factor).cpu(), x * factor)
-    assert double.captures == 2
-
-
-def test_a_frozen_learning_rate_is_refused(graph_device):
-    loss = losses.FusedTextLoss(tiny.gpt()).to(graph_device)
+@pytest.mark.gpu
+def test_a_frozen_learning_rate_is_refused():
+    loss = losses.FusedTextLoss(tiny.gpt()).cuda()
     train = TrainingStep(loss, torch.optim.SGD(loss.parameters(), lr=0.1))
     for _ in range(2):
         train(*tiny.text())
