@@ -44,7 +44,6 @@ def generate(
     from fusedformer.transformer.models.gpt import GPT
     from fusedformer.transformer.training.checkpoint import load_checkpoint
     from fusedformer.transformer.training.processes import choose_device
-    from fusedformer.transformer.training.text import cleaned
 
     saved = load_checkpoint(checkpoint)
     model = saved.model().to(choose_device(device))
@@ -55,7 +54,7 @@ def generate(
         torch.seed()
     else:
         torch.manual_seed(seed)
-    text = cleaned(prompt or "")
+    text = prompt or ""
     if isinstance(model, GPT):
         print(_continue(TextGenerator(model, sampling), saved.vocabularies[0], text, tokens))
     else:
@@ -63,9 +62,9 @@ def generate(
 
 
 def _continue(generator: "TextGenerator", symbols: list[str], text: str, tokens: int | None) -> str:
-    from fusedformer.transformer.training.text import Characters
+    from fusedformer.transformer.training.text import Characters, cleaned
 
-    characters = Characters(symbols)
+    characters, text = Characters(symbols), cleaned(text)
     context = characters.encode(text or ("\n" if "\n" in symbols else symbols[0]))
     result = generator(context[None], _CHARACTERS if tokens is None else tokens)
     return text + characters.decode(result[0, len(context) :].tolist())
@@ -80,7 +79,7 @@ def _translate(
     from fusedformer.transformer.training import text as words
 
     sources, targets = (words.Words(symbols) for symbols in vocabularies)
-    lines = [words.words_of(line) for line in text.rstrip().split("\n")]
+    lines = [words.words_of(line) for line in words.lines_of(text)]
     if not any(lines):
         raise ValueError("An encoder-decoder needs something to translate. Pass --prompt TEXT.")
     if (longest := max(map(len, lines))) > words.LONGEST_SENTENCE:

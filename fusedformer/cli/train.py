@@ -1,9 +1,10 @@
 """`fusedformer train`."""
 
+import contextlib
 import dataclasses
-import math
+import os
 import shlex
-import time
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,13 +12,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from rich.console import Console
-
-    from fusedformer.transformer.training.checkpoint import Destination
+    from fusedformer.transformer.training.destination import Destination
+    from fusedformer.transformer.training.loop import Evaluation
     from fusedformer.transformer.training.recipe import Architecture, Recipe
     from fusedformer.transformer.training.run import Run
 
-_SECONDS_BETWEEN_SAVES = 60
 _INTERRUPTED = 130
 
 
@@ -60,9 +59,9 @@ def train(
 ) -> None:
     """Train a reference model on your text, or on a built-in task."""
     import torch
-    from rich.console import Console
 
-    from fusedformer.transformer.training.checkpoint import Destination, load_checkpoint
+    from fusedformer.transformer.training.checkpoint import load_checkpoint
+    from fusedformer.transformer.training.destination import Destination
     from fusedformer.transformer.training.processes import choose_device, process_group
     from fusedformer.transformer.training.run import Run
 
@@ -93,18 +92,7 @@ def train(
         autocast = torch.bfloat16 if bf16 else None
         run = Run(recipe, where, naive=naive, autocast=autocast, resume=checkpoint)
         del checkpoint
-        console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-        console.quiet = run.rank > 0
-        _introduce(run, console)
-        finished = _loop(run, destination, console)
-    name = shlex.quote(str(destination.path))
-    if not finished:
-        flags = " --naive" * naive + " --bf16" * bf16
-        console.print(f"Interrupted before step {run.step} and saved. To go on:")
-        console.print(f"  fusedformer train {architecture} --resume {name}{flags}")
-        raise typer.Exit(_INTERRUPTED)
-    prompt = " --prompt TEXT" * (architecture == "encoder-decoder")
-    console.print(f"Saved {destination.path}. Try it with: fusedformer generate {name}{prompt}")
+        _train(run, destination, flags=" --naive" * naive + " --bf16" * bf16)
 
 
 def _files(
@@ -155,7 +143,52 @@ def _resumed_recipe(
     return dataclasses.replace(saved, **given)
 
 
-def _introduce(run: "Run", console: "Console") -> None:
+def _train(run: "Run", destination: "Destination", flags: str) -> None:
+    """Train, and tell the user how it goes and what to do next."""
+    from rich import progress
+
+    from fusedformer.transformer.training import loop
+
+    say = _say if run.rank == 0 else lambda text: None
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.fields[speed]:,.0f} tokens/s"),
+        progress.TimeRemainingColumn(),
+        transient=True,
+        disable=run.rank > 0 or not sys.stdout.isatty(),
+    )
+    task = bar.add_task("", total=run.recipe.steps, completed=run.step, speed=0)
+    say(_introduction(run))
+    with bar:
+        end = loop.train(
+            run,
+            destination,
+            on_evaluation=lambda evaluation: say(_describe(evaluation)),
+            on_step=lambda now: bar.update(task, completed=now.step, speed=now.tokens_per_second),
+        )
+    speed = f"{end.tokens_per_second:,.0f} tokens/s"
+    say(f"Took {end.seconds:.1f} s in all; the training steps ran at {speed}")
+    architecture, name = run.recipe.architecture, shlex.quote(str(destination.path))
+    if run.step < run.recipe.steps:
+        say(f"Interrupted before step {run.step} and saved. To go on:")
+        say(f"  fusedformer train {architecture} --resume {name}{flags}")
+        raise typer.Exit(_INTERRUPTED)
+    prompt = " --prompt TEXT" * (architecture == "encoder-decoder")
+    say(f"Saved {destination.path}. Try it with: fusedformer generate {name}{prompt}")
+
+
+def _say(text: str) -> None:
+    """Print `text`. If its reader is gone, as `tee` is after Ctrl-C, go on on standard error."""
+    try:
+        print(text, flush=True)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+            sys.stdout.flush()
+
+
+def _introduction(run: "Run") -> str:
     if run.naive:
         how = "the naive PyTorch path"
     elif run.device.type == "cuda":
@@ -165,71 +198,14 @@ def _introduce(run: "Run", console: "Console") -> None:
     where = "the CPU" if run.device.type == "cpu" else str(run.device)
     parameters = sum(parameter.numel() for parameter in run.model.parameters())
     processes = f", in {run.ranks} processes" * (run.ranks > 1)
-    console.print(f"Training {parameters:,} parameters on {run.task.summary}")
-    console.print(f"Running on {where}{processes}: {how}")
-
-
-def _loop(run: "Run", destination: "Destination", console: "Console") -> bool:
-    """Train to the end, or to an interrupt, and save. Returns whether it was the end."""
-    import torch
-    from rich import progress
-
-    from fusedformer.transformer.training.processes import deferred_interrupts
-
-    def save() -> None:
-        if not all(parameter.isfinite().all() for parameter in run.model.parameters()):
-            raise _diverged(run)
-        if run.rank == 0:
-            destination.save(run.checkpoint())
-
-    def now() -> float:
-        if run.device.type == "cuda":
-            torch.cuda.synchronize(run.device)
-        return time.perf_counter()
-
-    bar = progress.Progress(
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TextColumn("{task.description}"),
-        progress.TimeRemainingColumn(),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
+    return (
+        f"Training {parameters:,} parameters on {run.task.summary}\n"
+        f"Running on {where}{processes}: {how}"
     )
-    started = saved = now()
-    paused, speed = 0.0, ""
-    with deferred_interrupts() as interrupted, bar:
-        line = bar.add_task("", total=run.recipe.steps, completed=run.step)
-        while run.step < run.recipe.steps and not interrupted():
-            if run.evaluation_is_due:
-                pause = now()
-                if pause - saved > _SECONDS_BETWEEN_SAVES:
-                    save()  # Before the evaluation, which draws batches: a resumed run repeats it.
-                    saved = pause
-                console.print(_evaluation(run))
-                paused += now() - pause
-            run.advance()
-            speed = f"{run.tokens / (time.perf_counter() - started - paused):,.0f} tokens/s"
-            bar.update(line, completed=run.step, description=speed)
-        seconds = now() - started
-        save()
-    speed = f"{run.tokens / max(seconds - paused, 1e-9):,.0f} tokens/s"
-    console.print(f"Took {seconds:.1f} s in all; the training steps ran at {speed}")
-    return run.step == run.recipe.steps
 
 
-def _evaluation(run: "Run") -> str:
-    losses = run.evaluate()
-    if not all(math.isfinite(loss) for loss in losses.values()):
-        raise _diverged(run)
-    parts = [f"{name} loss {loss:.4f}" for name, loss in losses.items()]
-    if (share := run.exact_copies()) is not None:
-        parts.append(f"exact copies {share:.1%}")
-    return f"step {run.step}: {', '.join(parts)}"
-
-
-def _diverged(run: "Run") -> ValueError:
-    return ValueError(
-        f"Training has diverged by step {run.step}, and that state was not saved. "
-        "Start again with a lower --learning-rate."
-    )
+def _describe(evaluation: "Evaluation") -> str:
+    parts = [f"{name} loss {loss:.4f}" for name, loss in evaluation.losses.items()]
+    if evaluation.exact_copies is not None:
+        parts.append(f"exact copies {evaluation.exact_copies:.1%}")
+    return f"step {evaluation.step}: {', '.join(parts)}"

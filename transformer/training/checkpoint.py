@@ -5,9 +5,7 @@ The model's tensors have their state-dict keys, and the rest starts with `traini
 
 import dataclasses
 import hashlib
-import itertools
 import json
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +23,7 @@ from fusedformer.transformer.training.recipe import Recipe
 FORMAT_VERSION = "1"
 _VERSION_KEY = "fusedformer_checkpoint"
 _TRAINING = "training."
+ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 
 
 class Checkpoint(NamedTuple):
@@ -39,7 +38,7 @@ class Checkpoint(NamedTuple):
 
     def model(self) -> GPT | EncoderDecoder:
         """The naive model with these weights, on the CPU. The random state is left alone."""
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             model = self.recipe.build(self.vocabularies)
         model.load_state_dict(self.weights)
         return model
@@ -65,40 +64,13 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     write_atomically(path, safetensors.torch.save(tensors, metadata))
 
 
-class Destination:
-    """Where a run saves: never over a file, other than its own or the one that it resumed."""
-
-    def __init__(self, out: Path | None, resumed: Path | None, *, default: Path) -> None:
-        self.path = out or resumed or default
-        self._is_ours = resumed is not None and self.path.exists() and self.path.samefile(resumed)
-        if out is not None and out.exists() and not self._is_ours:
-            raise FileExistsError(
-                f"{out} exists already. Choose another --out, or continue it with --resume."
-            )
-        try:  # Better to find out now than after the training.
-            folder = next(parent for parent in self.path.absolute().parents if parent.exists())
-            tempfile.TemporaryFile(dir=folder).close()
-        except OSError as error:
-            raise OSError(
-                f"Cannot write {self.path}: {error.strerror}. Choose another --out."
-            ) from None
-
-    def save(self, checkpoint: Checkpoint) -> None:
-        """Write `path`. If the first save finds it taken, as by a run in parallel, number it."""
-        if not self._is_ours:
-            numbered = (self.path.with_stem(f"{self.path.stem}-{n}") for n in itertools.count(2))
-            self.path = next(p for p in itertools.chain([self.path], numbered) if not p.exists())
-        save_checkpoint(self.path, checkpoint)
-        self._is_ours = True
-
-
 def load_checkpoint(path: Path) -> Checkpoint:
     """Read `path`, or say what is wrong with it."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no checkpoint file {path}. Check the path.")
     advice = "Use another copy, or train again."
     try:
-        with safetensors.safe_open(path, framework="pt") as file:
+        with torch.device("cpu"), safetensors.safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
             _check_version(path, metadata.get(_VERSION_KEY))
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
@@ -108,11 +80,56 @@ def load_checkpoint(path: Path) -> Checkpoint:
         ) from None
     if metadata.get("sha256") != _checksum(metadata.get("run", ""), tensors):
         raise ValueError(f"The checkpoint {path} is damaged: its checksum is wrong. {advice}")
-    run = json.loads(metadata["run"])
+    try:
+        checkpoint = _decode(metadata["run"], tensors)
+        _check_tensors(checkpoint)
+    except (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError) as error:
+        raise ValueError(
+            f"The checkpoint {path} is damaged: its settings do not describe its tensors "
+            f"({error}). {advice}"
+        ) from None
+    return checkpoint
+
+
+def _decode(text: str, tensors: dict[str, Tensor]) -> Checkpoint:
+    run = json.loads(text)
     recipe = Recipe(**{**run["recipe"], "files": tuple(run["recipe"]["files"])})
+    step, vocabularies = run["step"], run["vocabularies"]
+    if not isinstance(step, int) or step < 0:
+        raise ValueError(f"the step is {step!r}")
+    if not all(isinstance(symbol, str) for symbols in vocabularies for symbol in symbols):
+        raise ValueError("a vocabulary holds something other than text")
     names = [name for name in tensors if name.startswith(_TRAINING)]
     training = {name.removeprefix(_TRAINING): tensors.pop(name) for name in names}
-    return Checkpoint(recipe, run["vocabularies"], run["digest"], run["step"], tensors, training)
+    return Checkpoint(recipe, vocabularies, run["digest"], step, tensors, training)
+
+
+def _check_tensors(checkpoint: Checkpoint) -> None:
+    """Compare them with those that the recipe makes, in no more time or memory than they took."""
+    recipe, weights, training = checkpoint.recipe, checkpoint.weights, checkpoint.training
+    # Even on the meta device each module takes time and memory.
+    if recipe.attention_modules > len(weights):
+        raise ValueError(f"{len(weights)} weights are too few for the shape {recipe.shape}")
+    with torch.device("meta"):
+        model = recipe.build(checkpoint.vocabularies)
+    _check_shapes(weights, {name: x.shape for name, x in model.state_dict().items()})
+
+    expected = {"batches": torch.get_rng_state().shape}
+    for name, parameter in model.named_parameters():
+        if f"step.{name}" in training:
+            expected |= {f"{key}.{name}": parameter.shape for key in ADAM_STATE}
+            expected[f"step.{name}"] = torch.Size()
+    _check_shapes(training, expected)
+
+
+def _check_shapes(tensors: Mapping[str, Tensor], expected: Mapping[str, torch.Size]) -> None:
+    if missing := expected.keys() - tensors.keys():
+        raise ValueError(f"{min(missing)} is missing")
+    if extra := tensors.keys() - expected.keys():
+        raise ValueError(f"{min(extra)} is not expected")
+    for name, shape in expected.items():
+        if tensors[name].shape != shape:
+            raise ValueError(f"{name} is {list(tensors[name].shape)}, not {list(shape)}")
 
 
 def _check_version(path: Path, version: str | None) -> None:

@@ -5,10 +5,13 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from types import FrameType
 
 import torch
 from torch import distributed as dist
+
+# A closed terminal, and the warnings of job schedulers. They are left alone if they are handled or
+# ignored already, as SIGHUP is under `nohup`.
+_OTHER_SIGNALS = ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -46,31 +49,31 @@ def process_group(device: torch.device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def deferred_interrupts() -> Iterator[Callable[[], bool]]:
-    """Turn Ctrl-C and SIGTERM into a request that the caller asks for between steps.
+    """Turn the signals that would end the process into a request, to be asked for between steps.
 
     Stopping inside a step could save half an update. Every rank must ask, and all get the same
-    answer. A second Ctrl-C stops a lone process at once.
+    answer. A repeated signal changes nothing, as it could cut the saving short.
     """
-    asked = threading.Event()
-    together = dist.is_available() and dist.is_initialized()
-
-    def note(number: int, frame: FrameType | None) -> None:
-        if asked.is_set() and number == signal.SIGINT and not together:
-            raise KeyboardInterrupt
-        asked.set()
+    received = threading.Event()
 
     def requested() -> bool:
-        if not together:
-            return asked.is_set()
-        votes = torch.tensor(int(asked.is_set()))  # On the CPU, so that no GPU is waited for.
+        if not (dist.is_available() and dist.is_initialized()):
+            return received.is_set()
+        votes = torch.tensor(int(received.is_set()), device="cpu")  # So that no GPU is waited for.
         dist.all_reduce(votes)
         return bool(votes)
 
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-    previous = {number: signal.signal(number, note) for number in numbers}
+    previous = {each: signal.signal(each, lambda *_: received.set()) for each in _ending_signals()}
     try:
         yield requested
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        for each, handler in previous.items():
+            signal.signal(each, handler)
+
+
+def _ending_signals() -> list[signal.Signals]:
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    others = [getattr(signal, name) for name in _OTHER_SIGNALS if hasattr(signal, name)]
+    unclaimed = [each for each in others if signal.getsignal(each) == signal.SIG_DFL]
+    return [signal.SIGINT, signal.SIGTERM, *unclaimed]

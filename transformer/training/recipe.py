@@ -1,8 +1,9 @@
 """Everything that decides the course of a training run, and the ready-made settings."""
 
 import math
+import operator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from fusedformer.transformer.models.encoder_decoder import EncoderDecoder, make_model
 from fusedformer.transformer.models.gpt import GPT, GPTConfig
@@ -34,13 +35,25 @@ class Recipe:
     files: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        if self.architecture not in get_args(Architecture):
+            raise ValueError(f"Expected 'gpt' or 'encoder-decoder', got {self.architecture!r}.")
         for name in ("steps", "batch_size", "evaluate_every", "evaluation_batches"):
-            if getattr(self, name) < 1:
+            if operator.index(getattr(self, name)) < 1:
                 raise ValueError(f"Expected {name} to be at least 1, got {getattr(self, name)}.")
+        if self.warmup < 0:
+            raise ValueError(f"Expected a warm-up of 0 steps or more, got {self.warmup}.")
         if not 0 < self.learning_rate < math.inf:
             raise ValueError(f"Expected a positive learning rate, got {self.learning_rate}.")
-        if not 0 <= self.seed < 2**32:
+        if not 0 <= operator.index(self.seed) < 2**32:
             raise ValueError(f"Expected a seed from 0 to {2**32 - 1}, got {self.seed}.")
+
+    @property
+    def attention_modules(self) -> int:
+        """How many `build` makes. Each has weights of its own."""
+        if self.architecture == "gpt":
+            config = GPTConfig(1, **self.shape)
+            return operator.index(config.n_layer) * operator.index(config.n_head)
+        return 3 * operator.index(self.shape.get("N", 6))
 
     def rate_at(self, step: int) -> float:
         """The learning rate of the step with this index."""

@@ -12,7 +12,7 @@ from fusedformer.transformer.generation.translation import Translator
 from fusedformer.transformer.models.encoder_decoder import EncoderDecoder
 from fusedformer.transformer.models.gpt import GPT
 from fusedformer.transformer.training import losses
-from fusedformer.transformer.training.checkpoint import Checkpoint
+from fusedformer.transformer.training.checkpoint import ADAM_STATE, Checkpoint
 from fusedformer.transformer.training.packing import pack
 from fusedformer.transformer.training.recipe import Recipe
 from fusedformer.transformer.training.steps import (
@@ -64,29 +64,27 @@ class Run:
             )
         self.task = task or task_for(recipe, 0 if naive else _EVALUATION_TOKENS.get(device.type, 0))
         self.step = self.tokens = 0
+        self.is_mid_step = False
 
         torch.default_generator.manual_seed(recipe.seed)
-        self.model = recipe.build(self.task.vocabularies).to(device)
+        with torch.device("cpu"):  # A seed gives the same weights for every device.
+            model = recipe.build(self.task.vocabularies)
+        self.model = model.to(device)
         # The published run draws its batches from where the initialisation left off.
         self._batches = torch.Generator().set_state(torch.get_rng_state())
+        self._batches_after_evaluation = self._batches
         self._dropout = torch.default_generator
         if device.type == "cuda":
             index = next(self.model.parameters()).device.index
             self._dropout = torch.cuda.default_generators[index]
 
-        loss: nn.Module
         optimizer = text_optimizer if isinstance(self.model, GPT) else translation_optimizer
         self._optimizer = optimizer(self.model, recipe.learning_rate, fused=not naive)
-        if isinstance(self.model, GPT):
-            loss = (losses.NaiveTextLoss if naive else losses.FusedTextLoss)(self.model)
-        else:
-            loss = (losses.NaiveTranslationLoss if naive else losses.PackedTranslationLoss)(
-                self.model
-            )
+        if isinstance(self.model, EncoderDecoder):
             self._translate = Translator(self.model, autocast=autocast)
         if resume is not None:
             self._restore(resume)
-        self._graphed = graphed = not naive and self.ranks == 1
+        loss, graphed = _loss_of(self.model, naive), not naive and self.ranks == 1
         self._evaluate = EvaluationStep(loss, graphed=graphed, autocast=autocast)
         if self.ranks > 1:
             loss = DistributedDataParallel(loss, broadcast_buffers=False)
@@ -99,6 +97,8 @@ class Run:
 
     def advance(self) -> Tensor:
         """Take one step, and return this rank's loss without waiting for it."""
+        self.is_mid_step = True  # Stays so if the step fails, perhaps after half an update.
+        self._batches = self._batches_after_evaluation
         batch = self.task.batch(self.step, self._batches)
         tokens, weight = self._count(batch), 1.0
         if self.ranks > 1:
@@ -111,14 +111,16 @@ class Run:
         loss = self._train(*self._arguments(batch), weight=weight)
         self.step += 1
         self.tokens += tokens
+        self.is_mid_step = False
         return loss
 
     def evaluate(self) -> dict[str, float]:
         """The mean loss of each split, by its name. This waits for the device."""
-        generator = self._batches
-        if self.step % self.recipe.evaluate_every:
-            # Where a run happens to end must not change the batches of one that goes on from it.
-            generator = torch.Generator().set_state(generator.get_state())
+        # A checkpoint has the state from before the evaluation, which a resumed run repeats.
+        generator = torch.Generator().set_state(self._batches.get_state())
+        # Where a run happens to end must not change the batches of one that goes on from it.
+        if self.step % self.recipe.evaluate_every == 0:
+            self._batches_after_evaluation = generator
         return {name: self._mean(batches) for name, batches in self.task.evaluation(generator)}
 
     def exact_copies(self) -> float | None:
@@ -151,9 +153,7 @@ class Run:
         self._batches.set_state(saved["batches"])
         state = self._optimizer.state_dict()
         state["state"] = {
-            index: {
-                key: saved[f"{key}.{name}"].clone() for key in ("step", "exp_avg", "exp_avg_sq")
-            }
+            index: {key: saved[f"{key}.{name}"].clone() for key in ADAM_STATE}
             for index, (name, _) in enumerate(self.model.named_parameters())
             if f"step.{name}" in saved
         }
@@ -178,5 +178,11 @@ class Run:
 
     def _arguments(self, batch: Batch) -> Iterable[Tensor | int]:
         if isinstance(self.model, EncoderDecoder) and not self.naive:
-            return pack(*batch, PAD, buckets=self._graphed and self.device.type == "cuda")
+            return pack(*batch, PAD, buckets=self._train.graphs.enabled)
         return batch
+
+
+def _loss_of(model: GPT | EncoderDecoder, naive: bool) -> nn.Module:
+    if isinstance(model, GPT):
+        return losses.NaiveTextLoss(model) if naive else losses.FusedTextLoss(model)
+    return losses.NaiveTranslationLoss(model) if naive else losses.PackedTranslationLoss(model)

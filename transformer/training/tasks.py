@@ -1,13 +1,18 @@
-"""The data of a run, as batches on the host: windows of a text, sentence pairs, or copying."""
+"""The data of a run: windows of a text, sentence pairs, or copying.
+
+Batches are on the CPU, whatever PyTorch's default device is.
+"""
 
 import functools
 import hashlib
+import itertools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from fusedformer.transformer.models.gpt import GPTConfig
 from fusedformer.transformer.training.recipe import Recipe
@@ -17,6 +22,7 @@ from fusedformer.transformer.training.text import (
     PAD,
     Characters,
     Words,
+    cleaned,
     default_text,
     read_pairs,
     read_text,
@@ -56,6 +62,10 @@ def _digest(vocabularies: list[list[str]], *tokens: Tensor) -> str:
     return digest.hexdigest()
 
 
+def _draw(limit: int, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    return torch.randint(limit, shape, generator=generator, device="cpu")
+
+
 class TextTask:
     """Random windows of a text, whose first nine tenths train.
 
@@ -90,7 +100,7 @@ class TextTask:
             yield name, map(functools.partial(self._windows, tokens), parts)
 
     def _offsets(self, tokens: Tensor, count: int, generator: torch.Generator) -> Tensor:
-        return torch.randint(len(tokens) - self._block, (count,), generator=generator)
+        return _draw(len(tokens) - self._block, (count,), generator)
 
     def _windows(self, tokens: Tensor, offsets: Tensor) -> Batch:
         windows = tokens.unfold(0, self._block + 1, 1)[offsets]
@@ -101,13 +111,13 @@ class _Sentences:
     """Sentences of any length, stored end to end."""
 
     def __init__(self, sentences: Sequence[list[int]]) -> None:
-        self.tokens = torch.tensor([token for sentence in sentences for token in sentence])
-        self._lengths = torch.tensor([len(sentence) for sentence in sentences])
+        self.tokens = torch.tensor(list(itertools.chain.from_iterable(sentences)), device="cpu")
+        self._lengths = torch.tensor([len(sentence) for sentence in sentences], device="cpu")
         self._starts = self._lengths.cumsum(0) - self._lengths
 
     def padded(self, rows: Tensor) -> Tensor:
         lengths = self._lengths[rows, None]
-        columns = torch.arange(int(lengths.max()))
+        columns = torch.arange(int(lengths.max()), device="cpu")
         index = (self._starts[rows, None] + columns).clamp(max=len(self.tokens) - 1)
         return self.tokens[index].masked_fill(columns >= lengths, PAD)
 
@@ -160,7 +170,7 @@ class TranslationTask:
 
     def _shuffled(self, count: int, epoch: int) -> Tensor:
         generator = torch.Generator().manual_seed(self._recipe.seed + epoch)
-        return torch.randperm(count, generator=generator)
+        return torch.randperm(count, generator=generator, device="cpu")
 
 
 class CopyTask:
@@ -175,13 +185,11 @@ class CopyTask:
 
     def batch(self, step: int, generator: torch.Generator) -> Batch:
         size = self._recipe.batch_size
-        numbers = (
-            EOS + 1 + torch.randint(_COPY_SYMBOLS, (size, _COPY_LENGTH + 1), generator=generator)
-        )
-        lengths = 1 + torch.randint(_COPY_LENGTH, (size, 1), generator=generator)
-        past_end = torch.arange(_COPY_LENGTH + 1) > lengths
+        numbers = EOS + 1 + _draw(_COPY_SYMBOLS, (size, _COPY_LENGTH + 1), generator)
+        lengths = 1 + _draw(_COPY_LENGTH, (size, 1), generator)
+        past_end = torch.arange(_COPY_LENGTH + 1, device="cpu") > lengths
         source = numbers.scatter(1, lengths, EOS).masked_fill(past_end, PAD)
-        return Batch(source, torch.cat((torch.full((size, 1), BOS), source), dim=1))
+        return Batch(source, F.pad(source, (1, 0), value=BOS))
 
     def evaluation(self, generator: torch.Generator) -> Iterable[tuple[str, Iterable[Batch]]]:
         yield "val", self.held_out()
@@ -198,5 +206,5 @@ def task_for(recipe: Recipe, evaluation_tokens: int = 0) -> Task:
     if recipe.architecture == "encoder-decoder":
         return TranslationTask(paths[0], paths[1], recipe) if paths else CopyTask(recipe)
     if paths:
-        return TextTask(read_text(paths[0]), recipe, str(paths[0]), evaluation_tokens)
+        return TextTask(cleaned(read_text(paths[0])), recipe, str(paths[0]), evaluation_tokens)
     return TextTask(default_text(), recipe, "Python's language reference", evaluation_tokens)

@@ -23,27 +23,49 @@ _WORD = re.compile(r" ?(?:[^\W\u3040-\u30ff\u3400-\u9fff]+|\S)")
 
 
 def read_text(path: Path) -> str:
-    """A UTF-8 file, in the form that `cleaned` gives."""
+    """The content of a UTF-8 file, with its line ends as they are."""
     try:
-        if (size := path.stat().st_size) > LARGEST_FILE:
-            raise ValueError(
-                f"Expected at most {LARGEST_FILE:,} bytes, but {path} has {size:,}. Use a part."
-            )
-        return cleaned(path.read_text(encoding="utf-8"))
+        with path.open("rb") as file:
+            content = file.read(LARGEST_FILE + 1)
     except FileNotFoundError:
         raise FileNotFoundError(f"There is no file {path}. Check the path.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
+    if len(content) > LARGEST_FILE:
         raise ValueError(
-            f"Expected UTF-8 text, but {path} cannot be decoded: line {line} has the byte "
-            f"0x{error.object[error.start]:02x}. Save the file as UTF-8."
-        ) from None
+            f"Expected at most {LARGEST_FILE:,} bytes, but {path} has more. Use a part."
+        )
+    # NUL is valid UTF-8, but in a text it is the other half of a wider character.
+    if (offset := content.find(b"\0")) >= 0:
+        raise _not_utf8(path, content, offset, "UTF-16, UTF-32 or binary")
+    try:
+        return content.decode()
+    except UnicodeDecodeError as error:
+        raise _not_utf8(path, content, error.start, "in another encoding") from None
+
+
+def _not_utf8(path: Path, content: bytes, offset: int, guess: str) -> ValueError:
+    line = content.count(b"\n", 0, offset) + 1
+    return ValueError(
+        f"Expected UTF-8 text, but {path} seems to be {guess}: line {line} has the byte "
+        f"0x{content[offset]:02x}. Save the file as UTF-8."
+    )
 
 
 def cleaned(text: str) -> str:
     """The same text, wherever it was typed: no byte-order mark, `\\n` and composed accents."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     return unicodedata.normalize("NFC", text)
+
+
+def lines_of(text: str) -> list[str]:
+    """The `cleaned` lines, less blank ones at the end.
+
+    Where lines end in LF, a stray CR is white space, like a form feed: breaking there would shift
+    the lines against their translations.
+    """
+    text = text.rstrip()
+    if "\n" in text:
+        text = text.replace("\r", " ")
+    return cleaned(text).split("\n")
 
 
 def default_text() -> str:
@@ -55,10 +77,9 @@ def default_text() -> str:
 
 def read_pairs(source: Path, target: Path) -> list[tuple[list[str], list[str]]]:
     """The words of two files whose lines correspond. Lines that are blank in both are skipped."""
-    # `splitlines` would also break at form feeds and the like, which only one side may have.
-    sides = [read_text(path).rstrip().split("\n") for path in (source, target)]
+    sides = [lines_of(read_text(path)) for path in (source, target)]
     for path, side in zip((source, target), sides, strict=True):
-        if side == [""]:
+        if not any(line.strip() for line in side):
             raise ValueError(f"Expected one sentence a line, but {path} is empty.")
     if len(sides[0]) != len(sides[1]):
         raise ValueError(

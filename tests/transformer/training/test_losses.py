@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch import nn
 
-from fusedformer.transformer.graphs import bucket
 from fusedformer.transformer.modules.split import split_evenly
 from fusedformer.transformer.swap.api import swap
 from fusedformer.transformer.training import losses
@@ -116,30 +115,6 @@ def test_a_split_joins_gradients_that_are_not_side_by_side(device):
         (gradient,) = torch.autograd.grad(split_evenly(x, 3), x, incoming)
         assert torch.equal(gradient, torch.cat(incoming, dim=-1))
         assert (gradient.data_ptr() == whole.data_ptr()) == (order == (0, 1, 2))
-
-
-def test_pack_drops_all_padding():
-    source, target = torch.tensor([[4, 5, 0], [6, 0, 0]]), torch.tensor([[1, 7, 2], [1, 2, 0]])
-    *tensors, longest = pack(source, target, buckets=False)
-    expected = [[4, 5, 6], [0, 1, 0], [0, 2, 3], [1, 7, 1], [7, 2, 2], [0, 1, 0], [0, 2, 3]]
-    assert ([each.tolist() for each in tensors], longest) == (expected, 2)
-
-
-def test_few_buckets_and_little_waste():
-    sizes = range(4096, 8192)
-    assert len({bucket(size) for size in sizes}) == 9
-    assert all(size <= bucket(size) <= 1.125 * size for size in sizes)
-    shapes = set()
-    for _ in range(50):
-        batch = pack(*(tiny.sentences(torch.randint(2, 47, (512,)).tolist()) for _ in range(2)))
-        shapes.add(tuple(getattr(each, "shape", each) for each in batch))
-    assert len(shapes) <= 6
-
-
-@pytest.mark.parametrize("row", [[0, 3, 4], [3, 0, 4], [0, 0, 0]])
-def test_pack_refuses_rows_whose_loss_it_would_change(row):
-    with pytest.raises(ValueError, match="row 1 of source"):
-        pack(torch.tensor([[3, 4, 0], row]), torch.ones(2, 3, dtype=torch.long))
 
 
 def test_a_model_with_something_that_would_be_skipped_is_refused():

@@ -1,90 +1,90 @@
-"""`fusedformer train` and `fusedformer generate`, as a user runs them."""
+"""`fusedformer train`, as a user runs it."""
 
+import itertools
 import os
 import re
 import signal
 import subprocess
-import sys
+import tempfile
 import unicodedata
+from functools import partial
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
-from typer.testing import CliRunner
 
-import fusedformer
-from fusedformer.cli import app
 from fusedformer.transformer.training import checkpoint as checkpoints
+from fusedformer.transformer.training import loop
 from fusedformer.transformer.training.checkpoint import load_checkpoint
-from fusedformer.transformer.training.recipe import PRESETS, Recipe
+from fusedformer.transformer.training.recipe import PRESETS
 from fusedformer.transformer.training.run import Run
-from fusedformer.transformer.training.tasks import TranslationTask
-from fusedformer.transformer.training.text import Words, read_pairs, words_of
+from tests.cli.support import (
+    COPY,
+    GPT,
+    QUICK,
+    SOURCE,
+    TEXT,
+    TRANSLATE,
+    invoke,
+    losses,
+    numbers,
+    process,
+    refused,
+    sample_files,
+)
 
-TEXT = "".join(f"Zeile {n}: [bold]Grüße[/] 世界 :smile:\n" for n in range(30))
-SOURCE = "one red cat\ntwo dogs, sleeping\n\na red dog.\n"
-TARGET = "eine rote Katze\nzwei Hunde, schlafend\n\nein roter Hund.\n"
-QUICK = "--eval-every 2 --eval-batches 2 --batch-size 4 --device cpu"
-GPT = f"train gpt --data text.txt {QUICK}"
-TRANSLATE = f"train encoder-decoder --source en.txt --target de.txt --preset tiny {QUICK}"
-COPY = f"train encoder-decoder {QUICK}"
-
-
-@pytest.fixture(autouse=True)
-def _folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for name, text in (("text.txt", TEXT), ("en.txt", SOURCE), ("de.txt", TARGET)):
-        Path(name).write_bytes(text.encode())
-
-
-def invoke(command, *more, code=0):
-    result = CliRunner().invoke(app, [*command.split(), *more], catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result.stdout
+__all__ = ["sample_files"]
+pytestmark = pytest.mark.usefixtures("sample_files")
 
 
-def losses(output):
-    return [line for line in output.splitlines() if line.startswith("step ")]
+def interrupt_step_two(monkeypatch, number):
+    """Send this process the signal `number` twice, in the middle of a step."""
+    advance = Run.advance
+
+    def interrupted(run):
+        if run.step == 2:
+            signal.raise_signal(number)
+            signal.raise_signal(number)
+        return advance(run)
+
+    monkeypatch.setattr(Run, "advance", interrupted)
 
 
-def numbers(output):
-    return [float(number) for number in re.findall(r"loss (\S+?),?\s", output)]
-
-
-def files():
-    return {path: path.read_bytes() for path in Path().iterdir()}
-
-
-def refused(command, *more, match):
-    before = files()
-    with pytest.raises((ValueError, OSError), match=match):
-        invoke(command, *more)
-    assert files() == before
-
-
-def process(*arguments):
-    root = str(Path(fusedformer.__file__).parent.parent)
-    environment = {
-        **os.environ,
-        "PYTHONPATH": root,
-        "OMP_NUM_THREADS": "1",
-        "PYTHONUNBUFFERED": "1",
-    }
-    command = [sys.executable, "-m", *" ".join(arguments).split()]
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
-
-
-@pytest.mark.parametrize("flags", ["", pytest.param("--naive", marks=pytest.mark.slow)])
-def test_the_published_losses(flags):
+@pytest.fixture
+def shakespeare():
     path = os.environ.get("FUSEDFORMER_SHAKESPEARE")
-    if not path:
-        pytest.skip("set FUSEDFORMER_SHAKESPEARE to the path of tiny Shakespeare")
-    output = invoke(f"train gpt --steps 101 {flags}", "--data", path)
+    return path or pytest.skip("set FUSEDFORMER_SHAKESPEARE to the path of tiny Shakespeare")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--device cpu",
+        pytest.param("--device cpu --naive", marks=pytest.mark.slow),
+        pytest.param("--device cuda", marks=[pytest.mark.gpu, pytest.mark.hardware]),
+    ],
+)
+def test_the_published_losses(flags, shakespeare):
+    output = invoke(f"train gpt --steps 101 {flags}", "--data", shakespeare)
     assert "209,729 parameters" in output
     # A GPU sums in another order, which may move the last digit.
-    slack = 2e-4 if torch.cuda.is_available() else 0
+    slack = 2e-4 if "cuda" in flags else 0
     assert numbers(output) == pytest.approx([4.4116, 4.4022, 2.6568, 2.6670], rel=0, abs=slack)
+
+
+@pytest.mark.gpu
+def test_graphs_give_the_cpus_first_losses_on_shakespeare(shakespeare, launches, monkeypatch):
+    replayed, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(
+        torch.cuda.CUDAGraph, "replay", lambda graph: replayed.append(replay(graph))
+    )
+    command = "train gpt --steps 4 --eval-every 3 --eval-batches 1 --device"
+    expected, found = (numbers(invoke(command, x, "--data", shakespeare)) for x in ("cpu", "cuda"))
+    assert found == pytest.approx(expected, rel=0, abs=2e-4)
+    assert found[2] < found[0] - 0.2
+    assert len(replayed) == 3 + 3  # All steps and all evaluations but the first.
+    assert {"attention_forward", "norm_backward", "softmax_loss"} <= {x.name for x in launches}
 
 
 def test_the_default_text_needs_no_file():
@@ -108,15 +108,8 @@ def test_an_interrupt_resumes_to_the_same_losses_and_weights(command, monkeypatc
     for presets in PRESETS.values():
         monkeypatch.setitem(presets["tiny"].shape, "dropout", 0.2)
     whole = invoke(f"{command} --steps 6 --out whole")
-    advance = Run.advance
-
-    def interrupted(run):
-        if run.step == 2:
-            signal.raise_signal(signal.SIGINT)
-        return advance(run)
-
     with monkeypatch.context() as patch:
-        patch.setattr(Run, "advance", interrupted)
+        interrupt_step_two(patch, signal.SIGINT)
         first = invoke(f"{command} --steps 6 --out parts", code=130)
     assert load_checkpoint(Path("parts")).step == 3
     second = invoke(first.splitlines()[-1].replace("fusedformer", ""), "--device", "cpu")
@@ -133,14 +126,73 @@ def test_a_finished_run_goes_on_as_a_longer_one_would():
     assert losses(invoke(f"{GPT} --steps 7 --resume parts")) == losses(whole)[-2:]
 
 
-def test_a_crash_loses_only_the_steps_since_the_last_save(monkeypatch):
+def test_a_crash_inside_a_step_loses_only_the_steps_since_the_last_save(monkeypatch):
     whole = invoke(f"{GPT} --steps 6 --out whole")
-    advance = Run.advance
+    calls, step = itertools.count(), torch.optim.AdamW.step
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("fusedformer.cli.train._SECONDS_BETWEEN_SAVES", -1)
-        patch.setattr(Run, "advance", lambda run: advance(run) / (1 // (run.step != 4)))
+        patch.setattr(loop, "_SECONDS_BETWEEN_SAVES", -1)
+        patch.setattr(torch.optim.AdamW, "step", lambda self: (step(self), 1 / (next(calls) - 3)))
         invoke(f"{GPT} --steps 6 --out parts")
     assert losses(invoke("train gpt --resume parts --device cpu")) == losses(whole)[1:]
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGUSR1", "SIGXCPU"])
+def test_a_signal_saves_before_it_ends_the_run(name, monkeypatch, request):
+    number = getattr(signal, name)
+    request.addfinalizer(partial(signal.signal, number, signal.signal(number, signal.SIG_DFL)))
+    interrupt_step_two(monkeypatch, number)
+    invoke(f"{GPT} --steps 6 --out parts", code=130)
+    assert load_checkpoint(Path("parts")).step == 3
+
+
+def test_under_nohup_a_closed_terminal_does_not_end_the_run(monkeypatch, request):
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    request.addfinalizer(partial(signal.signal, signal.SIGHUP, before))
+    interrupt_step_two(monkeypatch, signal.SIGHUP)
+    invoke(f"{GPT} --steps 4 --out whole")
+    assert load_checkpoint(Path("whole")).step == 4
+
+
+@pytest.mark.slow
+def test_ctrl_c_saves_when_it_has_also_ended_the_reader_of_the_output():
+    command = f"-m fusedformer {GPT} --steps 100000 --eval-every 1 --out piped"
+    with process(command, stderr=subprocess.PIPE) as running:
+        for _ in range(4):
+            running.stdout.readline()
+        running.stdout.close()
+        assert running.stderr.readline().startswith("step ")
+        running.send_signal(signal.SIGINT)
+        assert "--resume piped" in running.stderr.read()
+    assert running.returncode == 130
+    assert load_checkpoint(Path("piped")).step > 1
+
+
+def test_an_error_between_steps_loses_none(monkeypatch):
+    whole = invoke(f"{GPT} --steps 6 --out whole")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Run, "exact_copies", lambda run: 1 / (run.step - 4))
+        invoke(f"{GPT} --steps 6 --out parts")
+    assert losses(invoke("train gpt --resume parts --device cpu")) == losses(whole)[2:]
+
+
+def test_resuming_updates_a_private_checkpoint_through_a_link():
+    target, link = Path("n" * 242), Path("link")
+    invoke(f"{GPT} --steps 1 --out {target}")
+    target.chmod(0o600)
+    link.symlink_to(target)
+    invoke("train gpt --resume link --steps 2 --device cpu")
+    assert link.is_symlink()
+    assert (load_checkpoint(target).step, target.stat().st_mode & 0o777) == (2, 0o600)
+
+
+def test_a_run_whose_folder_has_gone_is_saved_elsewhere(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(Run, "exact_copies", lambda run: Path("folder").touch())
+    with pytest.raises(OSError, match="Cannot write folder/model") as raised:
+        invoke(f"{GPT} --steps 2 --out folder/model")
+    (rescued,) = tmp_path.glob("*/checkpoint.safetensors")
+    assert f"saved to {rescued} instead" in str(raised.value)
+    assert load_checkpoint(rescued).step == 2
 
 
 @pytest.mark.parametrize("command", [GPT, TRANSLATE])
@@ -161,6 +213,7 @@ def test_windows_and_mac_files_give_the_same_result(command):
         (GPT, "text.txt", b"", "too short"),
         (GPT, "text.txt", b"fine\ncaf\xe9 au lait" * 99, "line 2 has the byte 0xe9"),
         (GPT, "text.txt", TEXT.encode("utf-16"), "UTF-8"),
+        (TRANSLATE, "en.txt", SOURCE.encode("utf-16-le"), "en.txt seems to be UTF-16"),
         (TRANSLATE, "de.txt", b"eins\nzwei\n", "misaligned: .*en.txt has 4 lines .* has 2"),
         (TRANSLATE, "de.txt", b"\n", "de.txt is empty"),
         (TRANSLATE, "de.txt", b"eins\n\n\nvier\n", "line 2 is blank in .*de.txt only"),
@@ -169,13 +222,14 @@ def test_windows_and_mac_files_give_the_same_result(command):
         ("train gpt --source en.txt", None, None, "--data FILE"),
         (f"{GPT} --out en.txt", None, None, "exists already"),
         (f"{GPT} --out en.txt/model", None, None, "Cannot write"),
+        (f"{GPT} --out {'n' * 300}", None, None, "Cannot write .*too long"),
         (f"{GPT} --steps 0", None, None, "steps to be at least 1"),
         (f"{GPT} --preset huge", None, None, "tiny, 10.8m"),
         (f"{GPT} --device tpu", None, None, "cpu, cuda or cuda:N"),
         (f"{GPT} --steps 9 --learning-rate 1e30", None, None, "diverged"),
         ("generate gone", None, None, "no checkpoint file gone"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=lambda value: value[:99] if isinstance(value, str) else "",
 )
 def test_bad_input(command, name, content, message):
     if name:
@@ -211,63 +265,6 @@ def test_bad_checkpoints_and_prompts(monkeypatch):
         refused(f"{resume} bad", match=message)
     monkeypatch.setattr(checkpoints, "FORMAT_VERSION", "2")
     refused("generate good", match="format version 2, but good has '1'")
-
-
-def test_generate_prints_what_the_naive_model_samples():
-    invoke(f"{GPT} --steps 1")
-    saved = load_checkpoint(Path("gpt.safetensors"))
-    prompt, symbols = "[bold]Grüße[/] :smile:\n", saved.vocabularies[0]
-    model = saved.model()
-    torch.manual_seed(5)
-    expected = model.generate(torch.tensor([[symbols.index(each) for each in prompt]]), 30)
-    command = "generate gpt.safetensors --seed 5 --tokens 30 --device cpu --prompt"
-    output = invoke(command, prompt.replace("\n", "\r\n"))
-    assert output == "".join(symbols[index] for index in expected[0]) + "\n"
-
-
-def test_a_translator_learns_its_sentences():
-    invoke(f"{TRANSLATE} --steps 60".replace("--eval-every 2", ""))
-    command = "generate encoder-decoder.safetensors"
-    assert invoke(command, "--prompt", SOURCE) == TARGET
-    refused(command, "--prompt", "one green cat", match="'green' is not in")
-    refused(command, match="--prompt")
-
-
-def test_words_keep_their_spacing_and_rare_ones_become_unknown():
-    sentence = "Don't (re)do <s> 3.5% 世界!"
-    words = Words.of([words_of(sentence)])
-    assert words.decode(words.encode(words_of(f"  {sentence}\t"))) == sentence
-    common = Words.of([words_of("a a b b c")], most=2)
-    assert common.decode(common.encode(words_of("b c a"))) == "b <unk> a"
-
-
-def test_only_newlines_separate_pairs():
-    Path("en.txt").write_bytes("a\u2028b\x0cc\nd".encode())
-    Path("de.txt").write_bytes(b"e\nf\n\n\n")
-    assert len(read_pairs(Path("en.txt"), Path("de.txt"))) == 2
-
-
-def test_an_epoch_has_every_training_pair_once_and_none_held_out():
-    Path("en.txt").write_text("\n".join(f"w{n}" for n in range(120)))
-    recipe = Recipe("encoder-decoder", batch_size=12)
-    task, generator = TranslationTask(Path("en.txt"), Path("en.txt"), recipe), torch.Generator()
-    seen = torch.cat([task.batch(step, generator).inputs[:, 0] for step in range(19)]).tolist()
-    (held_out,) = dict(task.evaluation(generator))["val"]
-    assert len({*seen[:114], *held_out.inputs[:, 0].tolist()}) == 120
-    assert sorted(seen[:114]) == sorted(seen[114:])
-    assert seen[:114] != seen[114:]
-
-
-def test_the_base_preset_has_the_papers_schedule():
-    for step in (1, 100, 4000, 50_000):
-        expected = 512**-0.5 * min(step**-0.5, step * 4000**-1.5)
-        assert PRESETS["encoder-decoder"]["base"].rate_at(step - 1) == pytest.approx(expected)
-
-
-def test_the_large_preset_has_the_published_size():
-    with torch.device("meta"):
-        model = PRESETS["gpt"]["10.8m"].build([list(range(65))])
-    assert sum(parameter.numel() for parameter in model.parameters()) == 10_788_929
 
 
 @pytest.mark.slow
