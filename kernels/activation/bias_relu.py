@@ -11,7 +11,6 @@ from torch import Tensor
 
 from fusedformer.kernels.common.dropout import (
     Dropout,
-    check_probability,
     column_keys,
     describe_dropout,
     draw_keys,
@@ -36,11 +35,17 @@ from fusedformer.kernels.common.rowwise import (
     tile_rows,
 )
 from fusedformer.kernels.reference import activation as reference
-from fusedformer.kernels.runtime.arguments import check_floating, check_operand, check_supported
+from fusedformer.kernels.runtime.arguments import (
+    check_floating,
+    check_operand,
+    check_supported,
+    dropout_rate,
+)
 from fusedformer.kernels.runtime.backend import architecture, uses_kernels
 from fusedformer.kernels.runtime.language import tl, triton
 from fusedformer.kernels.runtime.launch import ceil_div, launch, power_of_two
 from fusedformer.kernels.runtime.op import differentiable, opaque
+from fusedformer.kernels.runtime.plans.cache import planned
 from fusedformer.kernels.tiles import Tiles
 
 _COLUMNS = 256
@@ -53,6 +58,7 @@ BACKWARD_TILES = row_tunable(
 )
 
 
+@planned
 def bias_relu_dropout(x: Tensor, bias: Tensor | None, dropout_p: float = 0.0) -> Tensor:
     """Return `dropout(relu(x + bias))`, in the dtype of `x`.
 
@@ -67,12 +73,12 @@ def bias_relu_dropout(x: Tensor, bias: Tensor | None, dropout_p: float = 0.0) ->
     width = x.shape[-1]
     if bias is not None:
         check_operand("bias", bias, (width,), x.device)
-    check_probability(dropout_p)
+    dropout_p = dropout_rate(dropout_p)
     if not uses_kernels(x) or not x.numel():
         return reference.bias_relu_dropout(x, bias, dropout_p)
     check_supported("x", x)
     keys = draw_keys(x.numel() // width, width, x.device) if dropout_p > 0.0 else None
-    return _activation_op(x, bias, keys, float(dropout_p))
+    return _activation_op(x, bias, keys, dropout_p)
 
 
 def _forward(x: Tensor, bias: Tensor | None, keys: Tensor | None, dropout_p: float) -> Tensor:

@@ -1,116 +1,174 @@
-"""The gate of a SwiGLU feed-forward block, `silu(gate) * up`, in one kernel each way.
+"""The gate of a feed-forward block, `activation(gate) * up`, alone or with the projection after it.
 
-The backward pass recomputes the activation, so that it is neither stored nor read.
+The backward pass keeps only `gate` and `up`. It recomputes the activation, and for the projection's
+weight gradient the product, in the kernel that reads them anyway.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from fusedformer.kernels.common.rowwise import (
-    Matrix,
-    RowShape,
-    empty_dense,
-    load_tile,
-    matrix,
-    row_tunable,
-    tile_rows,
-)
+from fusedformer.kernels.activation.gated_kernel import launch_gated
+from fusedformer.kernels.common.rowwise import empty_dense
 from fusedformer.kernels.reference import activation as reference
+from fusedformer.kernels.reference.activation import ACTIVATIONS
 from fusedformer.kernels.runtime.arguments import check_floating, check_operand, check_supported
-from fusedformer.kernels.runtime.backend import architecture, uses_kernels
-from fusedformer.kernels.runtime.language import tl, triton
-from fusedformer.kernels.runtime.launch import ceil_div, launch, power_of_two
+from fusedformer.kernels.runtime.backend import autocast_dtype, uses_kernels
 from fusedformer.kernels.runtime.op import differentiable, naive_gradients, opaque
-from fusedformer.kernels.tiles import Tiles
+from fusedformer.kernels.runtime.plans.cache import planned
 
-TILES = row_tunable("swiglu", lambda _, shape: Tiles(2048 // shape.width, shape.width, 8, 1))
+__all__ = ["ACTIVATIONS", "gated", "gated_linear", "swiglu"]
 
 
+@planned
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """Return `silu(gate) * up`, for two `[..., width]` tensors of one shape."""
+    return gated(gate, up)
+
+
+@planned
+def gated(
+    gate: Tensor, up: Tensor | None = None, activation: str = "silu", *, gate_first: bool = True
+) -> Tensor:
+    """Return `activation(gate) * up`.
+
+    Args:
+        gate: `[..., width]`, or without `up` both halves side by side, `[..., 2 * width]`.
+        up: `[..., width]`.
+        activation: `"silu"`, `"gelu"`, `"gelu_tanh"` or `"relu"`.
+        gate_first: Without `up`, whether the gate is the first half or the second.
+    """
+    if not _runs_kernel(gate, up, activation):
+        return reference.gated(gate, up, activation, gate_first=gate_first)
+    return _gated_op(gate, up, activation, gate_first)
+
+
+@planned
+def gated_linear(
+    gate: Tensor,
+    up: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str = "silu",
+    *,
+    gate_first: bool = True,
+) -> Tensor:
+    """Return `F.linear(gated(gate, up, ...), weight, bias)`, and do not keep the gate's product."""
+    # Only the weight's gradient needs the product.
+    if torch.is_grad_enabled() and weight.requires_grad and _runs_kernel(gate, up, activation):
+        if (lower := autocast_dtype(gate)) is not None:
+            weight, bias = weight.to(lower), None if bias is None else bias.to(lower)
+        if weight.dtype == _product_dtype(gate, up) and weight.ndim == 2:
+            return _gated_linear_op(gate, up, weight, bias, activation, gate_first)
+    return F.linear(gated(gate, up, activation, gate_first=gate_first), weight, bias)
+
+
+def _runs_kernel(gate: Tensor, up: Tensor | None, activation: str) -> bool:
+    """Whether the call is one for Triton. Bad arguments raise."""
     check_floating("gate", gate)
-    check_operand("up", up, gate.shape, gate.device)
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, got {activation!r}.")
+    if up is not None:
+        check_operand("up", up, gate.shape, gate.device)
+    elif not gate.ndim or gate.shape[-1] % 2:
+        raise ValueError(
+            f"without up, gate must hold both halves, [..., 2 * width], got {list(gate.shape)}."
+        )
     if not uses_kernels(gate) or not gate.numel() or not gate.ndim:
-        return reference.swiglu(gate, up)
+        return False
     check_supported("gate", gate)
-    check_supported("up", up)
-    return _swiglu_op(gate, up)
+    if up is not None:
+        check_supported("up", up)
+    return True
 
 
-@triton.jit(do_not_specialize=["count"])
-def silu_gate(
-    gate: Matrix,
-    up: Matrix,
-    grad_out: Matrix | None,
-    results: tl.tuple,
-    count: int,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """One tile of the output or, given `grad_out`, of both gradients."""
-    BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    rows = tile_rows(tl.program_id(0) // BLOCKS, ROWS)
-    columns = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside, places = (rows < count) & (columns < WIDTH), rows * WIDTH + columns
-    x, y = load_tile(gate, rows, columns, inside), load_tile(up, rows, columns, inside)
-    sigmoid = tl.sigmoid(x)
-    if grad_out is None:
-        tl.store(results[0] + places, x * sigmoid * y, inside)
-    else:
-        incoming = load_tile(grad_out, rows, columns, inside) * sigmoid
-        tl.store(results[0] + places, incoming * y * (1.0 + x * (1.0 - sigmoid)), inside)
-        tl.store(results[1] + places, incoming * x, inside)
+def _product_dtype(gate: Tensor, up: Tensor | None) -> torch.dtype:
+    return gate.dtype if up is None else torch.promote_types(gate.dtype, up.dtype)
 
 
-def _launch(gate: Tensor, up: Tensor, grad_out: Tensor | None, *results: Tensor) -> None:
-    width = gate.shape[-1]
-    count = gate.numel() // width
-    shape = RowShape(min(power_of_two(width), 256), (1 + len(results)) * gate.element_size())
-    tiles = TILES.tiles(architecture(gate.device), shape)
-    launch(
-        silu_gate,
-        (ceil_div(count, tiles.rows) * ceil_div(width, tiles.columns),),
-        gate.device,
-        *(matrix(gate), matrix(up), None if grad_out is None else matrix(grad_out), results),
-        *(count, width, tiles.rows, tiles.columns),
-        warps=tiles.warps,
-    )
+def _empty_product(gate: Tensor, up: Tensor | None, *_: object) -> Tensor:
+    if up is None:
+        return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // 2))
+    return empty_dense(gate, _product_dtype(gate, up))
 
 
-def _empty_output(gate: Tensor, up: Tensor) -> Tensor:
-    return empty_dense(gate, torch.promote_types(gate.dtype, up.dtype))
+def _product(gate: Tensor, up: Tensor | None, activation: str, gate_first: bool) -> Tensor:
+    product = _empty_product(gate, up)
+    launch_gated(gate, up, activation, gate_first, product)
+    return product
 
 
-def _forward(gate: Tensor, up: Tensor) -> Tensor:
-    out = _empty_output(gate, up)
-    _launch(gate, up, None, out)
-    return out
+def _empty_gradients(
+    grad_product: Tensor, gate: Tensor, up: Tensor | None, with_product: bool, *_: object
+) -> list[Tensor]:
+    gradients = [empty_dense(x, x.dtype) for x in (gate, up) if x is not None]
+    return [*gradients, _empty_product(gate, up)] if with_product else gradients
 
 
-def _empty_gradients(grad_out: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    return empty_dense(gate, gate.dtype), empty_dense(up, up.dtype)
-
-
-def _gradients(grad_out: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    results = _empty_gradients(grad_out, gate, up)
-    _launch(gate, up, grad_out, *results)
+def _gradients(
+    grad_product: Tensor,
+    gate: Tensor,
+    up: Tensor | None,
+    with_product: bool,
+    activation: str,
+    gate_first: bool,
+) -> list[Tensor]:
+    """The gradient of `gate`, that of `up` if there is one, and then perhaps the product."""
+    results = _empty_gradients(grad_product, gate, up, with_product)
+    gradients, product = (results[:-1], results[-1]) if with_product else (results, None)
+    launch_gated(gate, up, activation, gate_first, product, grad_product, gradients)
     return results
 
 
-def _backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.activation, ctx.gate_first = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, grad_product: Tensor) -> tuple[Tensor | None, ...]:
+    gate, up = ctx.saved_tensors
     if torch.is_grad_enabled():
-        return tuple(naive_gradients(reference.swiglu, ctx.saved_tensors, [grad_out]))
-    return _gradients_op(grad_out, *ctx.saved_tensors)
+        formula = partial(reference.gated, activation=ctx.activation, gate_first=ctx.gate_first)
+        return *naive_gradients(formula, (gate, up), [grad_product]), None, None
+    gradients = _gradients_op(grad_product, gate, up, False, ctx.activation, ctx.gate_first)
+    return gradients[0], None if up is None else gradients[1], None, None
 
 
-_gradients_op = opaque("swiglu_backward", _gradients, _empty_gradients)
-_swiglu_op = differentiable(
-    "swiglu",
-    _forward,
-    _empty_output,
-    lambda ctx, inputs, _: ctx.save_for_backward(*inputs),
-    _backward,
+def _empty_projection(gate: Tensor, up: Tensor | None, weight: Tensor, *_: object) -> Tensor:
+    return weight.new_empty((*gate.shape[:-1], weight.shape[0]))
+
+
+def _projection(
+    gate: Tensor,
+    up: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str,
+    gate_first: bool,
+) -> Tensor:
+    return F.linear(_product(gate, up, activation, gate_first), weight, bias)
+
+
+def _projection_backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+    gate, up, weight, _ = inputs = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        options = {"activation": ctx.activation, "gate_first": ctx.gate_first}
+        formula = partial(reference.gated_linear, **options)
+        return *naive_gradients(formula, inputs, [grad_out]), None, None
+    rows = grad_out.reshape(-1, weight.shape[0])
+    *gradients, product = _gradients_op(
+        rows @ weight, gate, up, True, ctx.activation, ctx.gate_first
+    )
+    grad_weight = rows.t() @ product.view(-1, weight.shape[1])
+    grad_bias = rows.sum(0) if ctx.needs_input_grad[3] else None
+    return gradients[0], None if up is None else gradients[1], grad_weight, grad_bias, None, None
+
+
+_gradients_op = opaque("gated_backward", _gradients, _empty_gradients)
+_gated_op = differentiable("gated", _product, _empty_product, _save, _backward)
+_gated_linear_op = differentiable(
+    "gated_linear", _projection, _empty_projection, _save, _projection_backward
 )

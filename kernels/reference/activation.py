@@ -1,7 +1,17 @@
-"""Dropout, and the feed-forward block's activation, in naive PyTorch."""
+"""Dropout, and the feed-forward block's activations, in naive PyTorch."""
+
+from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 from torch.nn import functional
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
 
 
 def survivor_scale(p: float) -> float:
@@ -24,6 +34,29 @@ def bias_relu_dropout(
     return dropout(shifted.relu(), dropout_p, keep)
 
 
+def gated(
+    gate: Tensor, up: Tensor | None = None, activation: str = "silu", *, gate_first: bool = True
+) -> Tensor:
+    """Return `activation(gate) * up`. Without `up`, they are the two halves of `gate`."""
+    if up is None:
+        first, second = gate.chunk(2, dim=-1)
+        gate, up = (first, second) if gate_first else (second, first)
+    return ACTIVATIONS[activation](gate) * up
+
+
+def gated_linear(
+    gate: Tensor,
+    up: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str = "silu",
+    *,
+    gate_first: bool = True,
+) -> Tensor:
+    """Return the projection of `gated`."""
+    return functional.linear(gated(gate, up, activation, gate_first=gate_first), weight, bias)
+
+
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """Return `silu(gate) * up`."""
-    return functional.silu(gate) * up
+    return gated(gate, up)
