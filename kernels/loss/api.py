@@ -1,10 +1,13 @@
 """`linear_cross_entropy` and `linear_smoothed_kl`."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.loss.autograd import loss_op, naive_loss
-from fusedformer.kernels.loss.chunks import Objective
+from fusedformer.kernels.loss.autograd import loss_op, naive_loss, normalized
+from fusedformer.kernels.loss.chunks import most_rows, sum_dtype
+from fusedformer.kernels.loss.objective import Objective
 from fusedformer.kernels.runtime.arguments import (
     check_device,
     check_floating,
@@ -14,16 +17,27 @@ from fusedformer.kernels.runtime.arguments import (
     is_readable,
 )
 from fusedformer.kernels.runtime.backend import autocast_dtype, uses_kernels
+from fusedformer.kernels.runtime.plans.cache import planned
+from fusedformer.kernels.runtime.torch_compat import (
+    in_forward_ad,
+    in_functorch_transform,
+    in_jit_trace,
+)
 
 
+@planned
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
     target: Tensor,
     bias: Tensor | None = None,
     *,
+    class_weight: Tensor | None = None,
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
+    logit_scale: float | None = None,
+    softcap: float | None = None,
+    z_loss: float | None = None,
     reduction: str = "mean",
     chunk_rows: int | None = None,
 ) -> Tensor:
@@ -35,21 +49,37 @@ def linear_cross_entropy(
         target: `[...]` class indices. One outside the vocabulary raises on the CPU. On a GPU, where
             looking would stall, it makes the loss and the gradients NaN.
         bias: `[V]`.
+        class_weight: `[V]`: what `F.cross_entropy` calls `weight`.
         ignore_index: Rows with this target do not count.
         label_smoothing: The share of each target that is spread over all classes, as in PyTorch.
+        logit_scale: Multiplies the logits.
+        softcap: Replaces the scaled logits by `softcap * tanh(logits / softcap)`.
+        z_loss: Adds `z_loss * logsumexp(logits) ** 2` to each row, weighted as its label is.
         reduction: `"mean"` over the rows that count, `"sum"`, or `"none"` for a loss per row.
-        chunk_rows: How many rows of logits to hold at once. By default about 256 MiB of them, or
-            for a larger weight as much as it takes in 16 bits.
+        chunk_rows: How many rows of logits to hold at once. By default about 256 MiB of them on a
+            GPU and 16 MiB elsewhere, or for a larger weight as much as it takes in 16 bits.
 
     Returns:
         The loss, in fp32 also for 16-bit inputs.
     """
     _check_smoothing("label_smoothing", label_smoothing)
     dtype = _check(hidden, weight, target, bias, ignore_index, reduction, chunk_rows)
-    objective = Objective(ignore_index, float(label_smoothing), False, dtype, chunk_rows or 0)
-    return _loss(hidden, weight, target, bias, objective, reduction)
+    if class_weight is not None:
+        _check_class_weight(class_weight, weight)
+    objective = Objective(
+        ignore_index,
+        float(label_smoothing),
+        False,
+        dtype,
+        chunk_rows or 0,
+        _positive("logit_scale", logit_scale),
+        _positive("softcap", softcap),
+        _positive("z_loss", z_loss or None),
+    )
+    return _loss(hidden, weight, bias, class_weight, target, objective, reduction)
 
 
+@planned
 def linear_smoothed_kl(
     hidden: Tensor,
     weight: Tensor,
@@ -81,26 +111,58 @@ def linear_smoothed_kl(
             "rows. Pass smoothing=0."
         )
     objective = Objective(padding_idx, float(smoothing), True, dtype, chunk_rows or 0)
-    return _loss(hidden, weight, target, bias, objective, reduction)
+    return _loss(hidden, weight, bias, None, target, objective, reduction)
 
 
 def _loss(
     hidden: Tensor,
     weight: Tensor,
-    target: Tensor,
     bias: Tensor | None,
+    class_weight: Tensor | None,
+    target: Tensor,
     objective: Objective,
     reduction: str,
 ) -> Tensor:
-    if not uses_kernels(hidden) or not hidden.numel():
-        return naive_loss(hidden, weight, bias, target, objective, reduction)
-    check_supported("hidden", hidden)
-    check_supported("weight", weight)
+    if not _runs_in_chunks(hidden, weight, objective):
+        return naive_loss(hidden, weight, bias, class_weight, target, objective, reduction)
+    largest_weight = None
+    if class_weight is not None:
+        class_weight, largest_weight = normalized(class_weight.to(sum_dtype(hidden)))
     early = reduction != "none" and torch.is_grad_enabled()
     wanted = [early and x is not None and x.requires_grad for x in (hidden, weight, bias)]
     rows, labels = hidden.reshape(-1, hidden.shape[-1]), target.reshape(-1)
-    loss = loss_op(rows, weight, bias, labels, reduction, wanted, *objective)[0]
+    loss = loss_op(rows, weight, bias, class_weight, labels, reduction, wanted, *objective)[0]
+    if largest_weight is not None and reduction != "mean":
+        loss = loss * largest_weight
     return loss.view(target.shape) if reduction == "none" else loss
+
+
+def _runs_in_chunks(hidden: Tensor, weight: Tensor, objective: Objective) -> bool:
+    """The kernels always do; PyTorch if that saves memory and no transform has to see inside."""
+    if not hidden.numel():
+        return False
+    if uses_kernels(hidden):
+        check_supported("hidden", hidden)
+        check_supported("weight", weight)
+        return True
+    if hidden.numel() // hidden.shape[-1] <= most_rows(weight, objective):
+        return False
+    if any(hasattr(x, "__tensor_flatten__") for x in (hidden, weight)):
+        return False
+    is_eager = not torch.compiler.is_compiling()
+    return not (is_eager and (in_functorch_transform() or in_forward_ad() or in_jit_trace()))
+
+
+def _positive(name: str, value: float | None) -> float | None:
+    if value is not None and not 0.0 < value < math.inf:
+        raise ValueError(f"{name} must be a positive number, or None for none, got {value}.")
+    return None if value is None else float(value)
+
+
+def _check_class_weight(class_weight: Tensor, weight: Tensor) -> None:
+    check_operand("class_weight", class_weight, weight.shape[:1], weight.device)
+    if class_weight.requires_grad and torch.is_grad_enabled():
+        raise ValueError("class_weight gets no gradient, but requires one. Detach it.")
 
 
 def _check_smoothing(name: str, value: float) -> None:

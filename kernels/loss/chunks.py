@@ -4,52 +4,51 @@ Each chunk's logits are turned into their own gradient in place and multiplied o
 takes three matrix products, as the naive path does, and one chunk's worth of memory.
 """
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedformer.kernels.common.rowwise import dense
-from fusedformer.kernels.loss.kernels import Smoothing, launch_softmax_loss
+from fusedformer.kernels.loss import unfused
+from fusedformer.kernels.loss.objective import Objective
+from fusedformer.kernels.loss.softmax import launch_softmax_loss
+from fusedformer.kernels.runtime.backend import uses_kernels
 from fusedformer.kernels.runtime.launch import ceil_div
 
-_SMALLEST_BUDGET = 256 * 2**20
+_KERNEL_CHUNK_BYTES = 256 * 2**20
+_PYTORCH_CHUNK_BYTES = 16 * 2**20
 _ROW_ALIGNMENT = 64
 
 
-class Objective(NamedTuple):
-    """Which loss to compute, and how."""
-
-    ignored: int
-    smoothing: float
-    divergence: bool  # The smoothed KL divergence, as opposed to cross-entropy.
-    dtype: torch.dtype  # What the matrix products run in.
-    chunk_rows: int  # 0 chooses.
-
-
-def gradient_scale(dtype: torch.dtype) -> float:
-    """What `sweep` scales gradients by. In fp16 the probabilities of rare classes would vanish."""
-    return 2.0**14 if dtype == torch.float16 else 1.0
-
-
-def rows_per_chunk(count: int, weight: Tensor, objective: Objective) -> int:
-    """Split `count` rows into a few large, even chunks."""
+def most_rows(weight: Tensor, objective: Objective) -> int:
+    """How many rows of logits may be held at once."""
     if objective.chunk_rows:
-        return min(objective.chunk_rows, count)
+        return objective.chunk_rows
     # Every chunk reads and writes the weight's whole gradient, so a larger one gets larger chunks.
-    budget = max(_SMALLEST_BUDGET, 2 * weight.numel())
-    most = max(budget // (weight.shape[0] * objective.dtype.itemsize) // 128, 1) * 128
+    least = _KERNEL_CHUNK_BYTES if uses_kernels(weight) else _PYTORCH_CHUNK_BYTES
+    budget = max(least, 2 * weight.numel())
+    return max(budget // (weight.shape[0] * objective.dtype.itemsize) // 128, 1) * 128
+
+
+def _rows_per_chunk(count: int, weight: Tensor, objective: Objective) -> int:
+    """Split `count` rows into a few large, even chunks."""
+    most = most_rows(weight, objective)
     even = ceil_div(count, ceil_div(count, most))
-    return min(ceil_div(even, 128) * 128, count)
+    return min(ceil_div(even, 128) * 128, most, count)
+
+
+def sum_dtype(hidden: Tensor) -> torch.dtype:
+    """What losses and gradients are summed in."""
+    return torch.float64 if hidden.dtype == torch.float64 else torch.float32
 
 
 def empty_gradients(hidden: Tensor, weight: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
-    """fp32 room for each `wanted` gradient, of the hidden states, the weight and the bias."""
+    """Room for each `wanted` gradient, of the hidden states, the weight and the bias."""
     shapes = (hidden.shape, weight.shape, weight.shape[:1])
     return [
-        hidden.new_empty(shape, dtype=torch.float32) if want else None
+        hidden.new_empty(shape, dtype=sum_dtype(hidden)) if want else None
         for shape, want in zip(shapes, wanted, strict=True)
     ]
 
@@ -58,6 +57,7 @@ def sweep(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
+    class_weight: Tensor | None,
     target: Tensor,
     objective: Objective,
     gradients: Sequence[Tensor | None],
@@ -66,17 +66,17 @@ def sweep(
     """Return each row's loss, and fill the `empty_gradients` of their sum.
 
     `hidden` is `[rows, D]` and `target` a dense `[rows]`. The gradients come out multiplied by
-    `gradient_scale`. `row_scales`, each within [-1, 1], weight the rows in that sum.
+    `gradient_scale`, and lack the factor `logit_scale`. `row_scales` weight the rows in that sum.
+    They and `class_weight` are dense and within [-1, 1].
     """
     grad_hidden, grad_weight, grad_bias = gradients
     dtype, count, classes = objective.dtype, hidden.shape[0], weight.shape[0]
-    scale = gradient_scale(dtype) if any(g is not None for g in gradients) else None
-    smoothing = _smoothing(objective, classes)
-    step = rows_per_chunk(count, weight, objective)
+    softmax_loss = launch_softmax_loss if uses_kernels(hidden) else unfused.softmax_loss
+    step = _rows_per_chunk(count, weight, objective)
     weight, bias = weight.to(dtype), dense(bias)
-    losses = hidden.new_empty(count, dtype=torch.float32)
+    losses = hidden.new_empty(count, dtype=sum_dtype(hidden))
     # Aligned rows keep cuBLAS on its fast kernels for vocabularies such as 50,257.
-    stride = ceil_div(classes, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+    stride = ceil_div(classes, _ROW_ALIGNMENT) * _ROW_ALIGNMENT if uses_kernels(hidden) else classes
     buffer = hidden.new_empty((step, stride), dtype=dtype)
 
     for start in range(0, count, step):
@@ -85,42 +85,32 @@ def sweep(
         logits = buffer[: states.shape[0], :classes]
         # Autocast leaves products with `out=` alone.
         torch.mm(states, weight.t(), out=logits)
-        launch_softmax_loss(
+        softmax_loss(
             logits,
             bias,
+            class_weight,
             target[rows],
             losses[rows],
             None if row_scales is None else row_scales[rows],
-            smoothing,
-            objective.ignored,
-            objective.divergence,
-            scale,
+            objective,
+            any(gradient is not None for gradient in gradients),
         )
         if grad_hidden is not None:
             _multiply_into(grad_hidden[rows], logits, weight, add=False)
         if grad_weight is not None:
             _multiply_into(grad_weight, logits.t(), states, add=start > 0)
         if grad_bias is not None and start == 0:
-            torch.sum(logits, 0, dtype=torch.float32, out=grad_bias)
+            torch.sum(logits, 0, dtype=grad_bias.dtype, out=grad_bias)
         elif grad_bias is not None:
-            grad_bias += logits.sum(0, dtype=torch.float32)
+            grad_bias += logits.sum(0, dtype=grad_bias.dtype)
     return losses
 
 
-def _smoothing(objective: Objective, classes: int) -> Smoothing:
-    share = objective.smoothing
-    if not objective.divergence:
-        return Smoothing(1.0 - share + share / classes, share / classes, 0.0)
-    on, off = 1.0 - share, share / max(classes - 2, 1)
-    entropy = -sum(mass * math.log(each) for mass, each in ((on, on), (share, off)) if mass > 0.0)
-    return Smoothing(on, off, -float(entropy))
-
-
 def _multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
-    """Set the fp32 `out` to `a @ b`, or `add` that, without rounding the product to 16 bits."""
-    if a.is_cpu:  # Only cuBLAS takes 16-bit operands with an fp32 result.
-        a, b = a.float(), b.float()
-    widen: dict[str, Any] = {} if a.dtype == torch.float32 else {"out_dtype": torch.float32}
+    """Set `out` to `a @ b`, or `add` that, without rounding the product to 16 bits."""
+    if not (a.is_cuda or a.is_meta):  # Only cuBLAS takes 16-bit operands with an fp32 result.
+        a, b = a.to(out.dtype), b.to(out.dtype)
+    widen: dict[str, Any] = {} if a.dtype == out.dtype else {"out_dtype": out.dtype}
     # A meta tensor has nothing to add to, and PyTorch 2.11 fails on the widening addmm of one.
     if add and not out.is_meta:
         torch.addmm(out, a, b, **widen, out=out)

@@ -1,5 +1,7 @@
 """The output projection and its losses in naive PyTorch. These hold all the logits."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -11,18 +13,32 @@ def linear_cross_entropy(
     target: Tensor,
     bias: Tensor | None = None,
     *,
+    class_weight: Tensor | None = None,
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
+    logit_scale: float | None = None,
+    softcap: float | None = None,
+    z_loss: float | None = None,
     reduction: str = "mean",
 ) -> Tensor:
     """Cross-entropy of `hidden @ weight.T + bias`, `[..., V]`, against class indices `[...]`."""
+    logits, labels = _logits(hidden, weight, bias), target.reshape(-1).long()
+    if logit_scale is not None:
+        logits = logits * logit_scale
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
+    if class_weight is not None:
+        class_weight = class_weight.to(logits.dtype)
+    options: dict[str, Any] = {"ignore_index": ignore_index, "reduction": reduction}
     loss = functional.cross_entropy(
-        _logits(hidden, weight, bias),
-        target.reshape(-1).long(),
-        ignore_index=ignore_index,
-        label_smoothing=label_smoothing,
-        reduction=reduction,
+        logits, labels, class_weight, label_smoothing=label_smoothing, **options
     )
+    if z_loss is not None:
+        # `nll_loss` weights, ignores and reduces the rows as `cross_entropy` has.
+        penalty = z_loss * logits.logsumexp(-1, keepdim=True).square()
+        loss = loss + functional.nll_loss(
+            -penalty.expand_as(logits), labels, class_weight, **options
+        )
     return loss.view(target.shape) if reduction == "none" else loss
 
 

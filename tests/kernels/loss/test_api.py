@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fusedformer as ff
 from fusedformer.kernels.accuracy import compare, require
 from fusedformer.kernels.offline.compiler import dry_run
+from fusedformer.kernels.reference import loss as reference
 from fusedformer.kernels.tiles import Tiles, forced
 from tests.kernels.rows.support import DTYPES, check_loss, dtypes, layouts, leaf, loss_pair
 
@@ -116,6 +118,110 @@ def test_the_smoothed_target_by_hand(device):
             assert value.item() == pytest.approx(expected)
             wanted = [0.2, 0.2 - 0.4 / 3, -0.4, 0.2 - 0.4 / 3, 0.2 - 0.4 / 3]
             assert torch.autograd.grad(value, bias)[0].tolist() == pytest.approx(wanted, abs=1e-6)
+
+
+OPTIONS = {
+    "cap": {"softcap": 1.5},
+    "scale": {"logit_scale": 0.3},
+    "z-loss": {"z_loss": 0.2},
+    "weights": {"class_weight": True},
+    "smoothed weights": {"class_weight": True, "label_smoothing": 0.2},
+    "all": {
+        "softcap": 4.0,
+        "logit_scale": 1.7,
+        "z_loss": 0.05,
+        "class_weight": True,
+        "label_smoothing": 0.2,
+    },
+}
+
+
+def with_options(options, device, **more):
+    """The loss in chunks of 4 rows, and its formula. Class 0 is ignored, and class 5 weighs 0."""
+    options = {**options, "ignore_index": 0, **more}
+    if "class_weight" in options:
+        options["class_weight"] = 30 * torch.rand(37, device=device)
+        options["class_weight"][5] = 0.0
+    chunked = partial(ff.linear_cross_entropy, chunk_rows=4, **options)
+    return chunked, partial(reference.linear_cross_entropy, **options)
+
+
+def require_close_to_float64(loss, formula, inputs, share):
+    """Each result is within `share` of its largest element."""
+    exact = {n: x.double() if x.is_floating_point() else x for n, x in inputs.items()}
+    found, expected = loss(**inputs), formula(**exact)
+    incoming = torch.rand_like(found) / 8
+    pairs = zip(
+        (found, *gradients((found * incoming).sum(), inputs)),
+        (expected, *gradients((expected * incoming).sum(), exact)),
+        strict=True,
+    )
+    for actual, wanted in pairs:
+        atol = share * wanted.abs().max().item()
+        torch.testing.assert_close(actual.double(), wanted, rtol=0, atol=atol)
+
+
+@pytest.mark.usefixtures("triton_ran")
+@pytest.mark.parametrize(
+    ("name", "reduction"), [*((name, "mean") for name in OPTIONS), ("all", "sum"), ("all", "none")]
+)
+def test_caps_scales_weights_and_z_loss(device, poison, name, reduction):
+    pair = with_options(OPTIONS[name], device, reduction=reduction)
+    with forced({"softmax_loss": Tiles(4, 16, 1, 1)}):
+        require_close_to_float64(*pair, operands(device, (2, 3)), share=2e-6)
+
+
+@pytest.mark.usefixtures("triton_ran")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_large_weights_and_z_loss_do_not_overflow_16_bits(device, dtype):
+    pair = with_options(OPTIONS["all"], device, z_loss=2.0, reduction="sum")
+    require_close_to_float64(*pair, operands(device, dtype=dtype), share=2 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_repeated_calls_with_changing_rows_and_weights(device, reduction):
+    """From the second call on these run from launch plans, which `launches` would switch off."""
+    for rows in (3, 3, 3, 4, 9, 6, 9):
+        pair = with_options(OPTIONS["all"], device, reduction=reduction)
+        require_close_to_float64(*pair, operands(device, (rows,)), share=2e-6)
+
+
+def test_the_options_by_hand():
+    hidden, weight, target = torch.ones(1, 1), torch.tensor([[0.0], [3.0]]), torch.tensor([0])
+    options = {"logit_scale": 2.0, "softcap": 5.0, "z_loss": 0.1, "reduction": "sum"}
+    loss = ff.linear_cross_entropy(hidden, weight, target, class_weight=weight[:, 0] + 7, **options)
+    lse = math.log(1 + math.exp(5 * math.tanh(6 / 5)))
+    assert loss.item() == pytest.approx(7 * (lse + 0.1 * lse**2))
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("name", [*OPTIONS, "kl"])
+def test_chunks_in_pytorch(launches, poison, name, reduction):
+    cpu = torch.device("cpu")
+    if name == "kl":
+        pair = loss_pair(True, 0, 0.1, reduction, chunk_rows=4)
+    else:
+        pair = with_options(OPTIONS[name], cpu, reduction=reduction)
+    for dtype, ulps in ((torch.float64, 16), (torch.float32, 16), (torch.bfloat16, 2)):
+        inputs = operands(cpu, dtype=dtype)
+        if name == "kl":
+            inputs["bias"].detach()[0] = -torch.inf
+        require_close_to_float64(*pair, inputs, share=ulps * torch.finfo(dtype).eps)
+    assert not launches
+
+
+def test_chunks_in_pytorch_bear_transforms():
+    inputs = operands(torch.device("cpu"), dtype=torch.float64)
+    chunked, formula = (
+        lambda hidden, loss=loss: loss(**inputs | {"hidden": hidden})
+        for loss in with_options(OPTIONS["all"], "cpu")
+    )
+    hidden = inputs["hidden"]
+    assert torch.autograd.gradgradcheck(chunked, hidden, fast_mode=True)
+    torch.testing.assert_close(torch.func.grad(chunked)(hidden), torch.func.grad(formula)(hidden))
+    compiled = torch.compile(chunked, backend="aot_eager", fullgraph=True)
+    found, expected = (gradients(loss(hidden), inputs) for loss in (compiled, formula))
+    torch.testing.assert_close(found, expected)
 
 
 @both
@@ -234,12 +340,20 @@ def test_the_logits_are_never_all_held_and_nothing_syncs(divergence):
     assert evaluation.products == chunks
 
 
+@both
+def test_the_cpu_never_holds_all_the_logits(divergence):
+    inputs = operands(torch.device("cpu"), (4096,), features=2, classes=4096)
+    with Watch() as watch:
+        loss_pair(divergence, 0, 0.1, "mean")[0](**inputs).backward()
+    assert (watch.largest, watch.products) == (16 * 2**20, 3 * 4)
+
+
 @pytest.mark.gpu
 def test_chunks_accumulate_in_fp32_on_cublas(device):
     check_loss(operands(device, (3000,), 64, 50257, torch.bfloat16), chunk_rows=128)
 
 
-def test_the_cpu_path_is_pytorch(launches):
+def test_one_chunk_on_the_cpu_is_pytorchs_own_loss(launches):
     inputs = operands(torch.device("cpu"), (6,))
     logits = F.linear(inputs["hidden"], inputs["weight"], inputs["bias"])
     options = {"ignore_index": 0, "label_smoothing": 0.2}
@@ -265,6 +379,11 @@ entropy, kl = ff.linear_cross_entropy, ff.linear_smoothed_kl
         (lambda: entropy(H, W, T, reduction="avg"), ValueError, "'none', got 'avg'"),
         (lambda: entropy(H, W, T, label_smoothing=2), ValueError, "between 0 and 1, got 2"),
         (lambda: entropy(H, W, T, chunk_rows=0), ValueError, "chunk_rows must be positive"),
+        (lambda: entropy(H, W, T, softcap=0), ValueError, "softcap must be a positive"),
+        (lambda: entropy(H, W, T, logit_scale=-1), ValueError, "logit_scale must be a positive"),
+        (lambda: entropy(H, W, T, z_loss=math.nan), ValueError, "z_loss must be a positive"),
+        (lambda: entropy(H, W, T, class_weight=H[0]), ValueError, r"class_weight must .* \[5\]"),
+        (lambda: entropy(H, W, T, class_weight=leaf("cpu", 5)), ValueError, "Detach it"),
         (lambda: kl(H, W, T, padding_idx=-100, smoothing=0.1), ValueError, "0 to 4, got -100"),
         (lambda: kl(H, W[:2], T % 2, padding_idx=0, smoothing=0.1), ValueError, "smoothing=0"),
     ],
