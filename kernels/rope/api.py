@@ -1,5 +1,7 @@
 """`rope` and `rope_qk`."""
 
+from typing import Any
+
 from torch import Tensor
 
 from fusedformer.kernels.reference import rope as reference
@@ -25,6 +27,7 @@ def rope(
     *,
     interleaved: bool = False,
     positions: Tensor | None = None,
+    per_feature: bool = False,
 ) -> Tensor:
     """Rotate the first `R` features of each head in pairs, by the angles of the token's position.
 
@@ -35,14 +38,17 @@ def rope(
         interleaved: Pair feature `2i` with `2i + 1`, and not `i` with `i + R/2`.
         positions: `[L]` or `[B, L]` table rows, by default 0 to `L - 1`. One outside the table
             raises on the CPU. On a GPU, where looking would stall, it gives a row of NaN.
+        per_feature: The tables are `R` wide, with an entry for each feature, as in Transformers.
 
     Returns:
         The shape and dtype of `x`.
     """
-    _check("x", x, cos, sin, positions)
+    _check("x", x, cos, sin, positions, per_feature)
     if not uses_kernels(x):
-        return reference.rope(x, cos, sin, interleaved=interleaved, positions=positions)
-    out = rope_op(_with_heads(x), cos, sin, positions, interleaved, False)
+        return reference.rope(
+            x, cos, sin, interleaved=interleaved, positions=positions, per_feature=per_feature
+        )
+    out = rope_op(_with_heads(x), cos, sin, positions, interleaved, per_feature, False)
     return out if x.ndim == 4 else out.reshape(x.shape)
 
 
@@ -55,26 +61,29 @@ def rope_qk(
     *,
     interleaved: bool = False,
     positions: Tensor | None = None,
+    per_feature: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`rope` of `q` and of `k`, in one launch.
 
     They share a head dim, and may differ in heads, strides and dtype, and without `positions` in
     length.
     """
-    _check("q", q, cos, sin, positions)
-    _check("k", k, cos, sin, positions)
+    _check("q", q, cos, sin, positions, per_feature)
+    _check("k", k, cos, sin, positions, per_feature)
     if q.shape[-1] != k.shape[-1]:
         raise ValueError(
             f"q and k must have one head dim, got {q.shape[-1]} and {k.shape[-1]}. "
             "Call rope on each."
         )
     if not uses_kernels(q):
-        return (
-            reference.rope(q, cos, sin, interleaved=interleaved, positions=positions),
-            reference.rope(k, cos, sin, interleaved=interleaved, positions=positions),
-        )
+        options: dict[str, Any] = {
+            "interleaved": interleaved,
+            "positions": positions,
+            "per_feature": per_feature,
+        }
+        return reference.rope(q, cos, sin, **options), reference.rope(k, cos, sin, **options)
     new_q, new_k = rope_qk_op(
-        _with_heads(q), _with_heads(k), cos, sin, positions, interleaved, False
+        _with_heads(q), _with_heads(k), cos, sin, positions, interleaved, per_feature, False
     )
     if q.ndim == 4 and k.ndim == 4:
         return new_q, new_k
@@ -88,14 +97,24 @@ def _with_heads(x: Tensor) -> Tensor:
     return x[:, None] if x.ndim == 3 else x[None, None]
 
 
-def _check(name: str, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None) -> None:
+def _check(
+    name: str, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, per_feature: bool
+) -> None:
     check_floating(name, x)
     if x.ndim < 2:
         raise ValueError(f"{name} must be [..., length, head_dim], got shape {list(x.shape)}.")
     shape, device = x.shape, x.device
     batch, length = shape[0] if x.ndim > 2 else 1, shape[-2]
     needed = length if positions is None else min(length, 1)
-    check_tables(cos, sin, batch=batch, head_dim=shape[-1], length=needed, device=device)
+    check_tables(
+        cos,
+        sin,
+        batch=batch,
+        head_dim=shape[-1],
+        length=needed,
+        device=device,
+        per_feature=per_feature,
+    )
     kernels = uses_kernels(x)
     if kernels:
         check_supported(name, x)

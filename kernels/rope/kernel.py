@@ -10,12 +10,10 @@ from fusedformer.kernels.common.rowwise import RowShape, row_tunable
 from fusedformer.kernels.common.strided import Strided, address, strided
 from fusedformer.kernels.rope.rotation import (
     Angles,
-    describe_angles,
     in_table,
     rotate_pairs,
     rotate_tile,
 )
-from fusedformer.kernels.rope.tables import RopeTables
 from fusedformer.kernels.runtime.backend import architecture
 from fusedformer.kernels.runtime.language import tl, triton
 from fusedformer.kernels.runtime.launch import ceil_div, launch, power_of_two
@@ -26,7 +24,7 @@ MAX_HEAD_DIM = 8192
 _HEADS_PER_TILE = 4
 
 
-class Job(NamedTuple):
+class Operand(NamedTuple):
     """One `[B, H, L, D]` tensor to rotate. A tile holds `GROUP` heads at a run of positions."""
 
     source: Strided
@@ -53,15 +51,8 @@ def _default_tiles(architecture: int, shape: RowShape) -> Tiles:
 TILES = row_tunable("rope", _default_tiles)
 
 
-def rotate(
-    x: Tensor, tables: RopeTables, positions: Tensor | None = None, inverse: bool = False
-) -> Tensor:
-    """Rotate one `[B, H, L, D]` tensor, with no checks and no autograd. See `rotate_all`."""
-    return rotate_all((x,), tables, positions, inverse)[0]
-
-
 def rotate_all(
-    tensors: Sequence[Tensor], tables: RopeTables, positions: Tensor | None, inverse: bool
+    tensors: Sequence[Tensor], angles: Angles, positions: Tensor | None, inverse: bool
 ) -> list[Tensor]:
     """Rotate one or two `[B, H, L, D]` tensors of one `D` in one launch, keeping their layouts.
 
@@ -72,11 +63,13 @@ def rotate_all(
     shape = RowShape(power_of_two(dim), first.element_size())
     tiles = TILES.tiles(architecture(device), shape)
     results = [torch.empty_like(x) for x in tensors]
-    jobs, programs = [], []
+    operands, programs = [], []
     for x, result in zip(tensors, results, strict=True):
         batch, heads, length, _ = x.shape
         group = min(heads & -heads, _HEADS_PER_TILE, tiles.rows) or 1
-        jobs.append(Job(strided(x), strided(result), length, heads // group, tl.constexpr(group)))
+        operands.append(
+            Operand(strided(x), strided(result), length, heads // group, tl.constexpr(group))
+        )
         programs.append(batch * (heads // group) * ceil_div(length, tiles.rows // group))
     index = None
     if positions is not None:
@@ -86,10 +79,10 @@ def rotate_all(
         rope,
         (sum(programs),),
         device,
-        jobs[0],
-        jobs[1] if len(jobs) > 1 else None,
+        operands[0],
+        operands[1] if len(operands) > 1 else None,
         programs[0],
-        describe_angles(tables),
+        angles,
         index,
         DIM=dim,
         ROWS=tiles.rows,
@@ -101,8 +94,8 @@ def rotate_all(
 
 @triton.jit(do_not_specialize=["q_programs"])
 def rope(
-    q: Job,
-    k: Job | None,
+    q: Operand,
+    k: Operand | None,
     q_programs: int,
     angles: Angles,
     index: Positions | None,
@@ -113,9 +106,9 @@ def rope(
     """The first `q_programs` programs rotate a tile of `q` each, and the others one of `k`."""
     program = tl.program_id(0)
     if k is None or program < q_programs:
-        _rotate_job(q, program, angles, index, DIM, ROWS, INVERSE)
+        _rotate_one_tile(q, program, angles, index, DIM, ROWS, INVERSE)
     else:
-        _rotate_job(k, program - q_programs, angles, index, DIM, ROWS, INVERSE)
+        _rotate_one_tile(k, program - q_programs, angles, index, DIM, ROWS, INVERSE)
 
 
 @triton.constexpr_function
@@ -124,8 +117,8 @@ def _block(count: int) -> int:
 
 
 @triton.jit
-def _rotate_job(
-    job: Job,
+def _rotate_one_tile(
+    operand: Operand,
     program: tl.tensor,
     angles: Angles,
     index: Positions | None,
@@ -134,41 +127,41 @@ def _rotate_job(
     INVERSE: tl.constexpr,
 ) -> None:
     PAIRS: tl.constexpr = angles.PAIRS
-    RUN: tl.constexpr = ROWS // job.GROUP
-    runs = (job.length + RUN - 1) // RUN
-    run = program // job.groups
+    RUN: tl.constexpr = ROWS // operand.GROUP
+    runs = (operand.length + RUN - 1) // RUN
+    run = program // operand.groups
     batch = run // runs
-    seq = run % runs * RUN + tl.arange(0, ROWS) // job.GROUP
-    heads = (program % job.groups * job.GROUP + tl.arange(0, ROWS) % job.GROUP)[:, None]
-    valid = seq < job.length
+    seq = run % runs * RUN + tl.arange(0, ROWS) // operand.GROUP
+    heads = (program % operand.groups * operand.GROUP + tl.arange(0, ROWS) % operand.GROUP)[:, None]
+    valid = seq < operand.length
     if index is None:
         positions = seq
     else:
         where = batch.to(tl.int64) * index.batch + seq.to(tl.int64) * index.seq
         positions = tl.load(index.ptr + where, valid, 0)
-    source = address(job.source, batch, heads, seq[:, None], 0)
-    target = address(job.target, batch, heads, seq[:, None], 0)
+    source = address(operand.source, batch, heads, seq[:, None], 0)
+    target = address(operand.target, batch, heads, seq[:, None], 0)
 
     if angles.INTERLEAVED:
         features = tl.arange(0, _block(DIM)).to(tl.int64)[None, :]
         inside = valid[:, None] & (features < DIM)
-        tile = tl.load(source + features * job.source.dim, inside, 0.0)
+        tile = tl.load(source + features * operand.source.dim, inside, 0.0)
         rotated = rotate_tile(tile, angles, batch, positions, valid, INVERSE)
-        tl.store(target + features * job.target.dim, rotated, inside)
+        tl.store(target + features * operand.target.dim, rotated, inside)
     else:
         # Loading the halves apart puts both members of a pair in one thread, at any width.
         low = tl.arange(0, _block(PAIRS)).to(tl.int64)[None, :]
         high = low + PAIRS
         inside = valid[:, None] & (low < PAIRS)
-        first = tl.load(source + low * job.source.dim, inside, 0.0)
-        second = tl.load(source + high * job.source.dim, inside, 0.0)
+        first = tl.load(source + low * operand.source.dim, inside, 0.0)
+        second = tl.load(source + high * operand.source.dim, inside, 0.0)
         if DIM > 2 * PAIRS:
             rest = 2 * PAIRS + tl.arange(0, _block(DIM - 2 * PAIRS)).to(tl.int64)[None, :]
             passing = valid[:, None] & (rest < DIM)
-            unturned = tl.load(source + rest * job.source.dim, passing, 0.0)
+            unturned = tl.load(source + rest * operand.source.dim, passing, 0.0)
             known = in_table(angles, positions)[:, None]
             unturned = tl.where(known, unturned.to(tl.float32), float("nan"))
-            tl.store(target + rest * job.target.dim, unturned, passing)
+            tl.store(target + rest * operand.target.dim, unturned, passing)
         first, second = rotate_pairs(first, second, angles, batch, positions, valid, INVERSE)
-        tl.store(target + low * job.target.dim, first, inside)
-        tl.store(target + high * job.target.dim, second, inside)
+        tl.store(target + low * operand.target.dim, first, inside)
+        tl.store(target + high * operand.target.dim, second, inside)

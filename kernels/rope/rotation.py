@@ -17,17 +17,19 @@ class Angles(NamedTuple):
     length: int
     PAIRS: tl.constexpr
     INTERLEAVED: tl.constexpr
+    PER_FEATURE: tl.constexpr  # Whether the tables have a column for each feature, not each pair.
 
 
-def describe_angles(tables: RopeTables) -> Angles:
+def describe_angles(tables: RopeTables, per_feature: bool = False) -> Angles:
     """The kernel argument for `tables`. It copies them only if their rows are not dense."""
     cos, sin, interleaved = tables
     if cos.stride() != sin.stride() or cos.stride(-1) != 1:
         cos, sin = cos.contiguous(), sin.contiguous()
     batch = cos.stride(0) if cos.ndim == 3 and cos.shape[0] > 1 else 0
-    length, pairs = cos.shape[-2:]
-    row, flag = fixed_stride(cos.stride(-2)), tl.constexpr(bool(interleaved))
-    return Angles(cos, sin, batch, row, length, tl.constexpr(pairs), flag)
+    length, columns = cos.shape[-2:]
+    constants = (columns // 2 if per_feature else columns, bool(interleaved), bool(per_feature))
+    row = fixed_stride(cos.stride(-2))
+    return Angles(cos, sin, batch, row, length, *map(tl.constexpr, constants))
 
 
 def rotates_in_tile(pairs: int, block_d: int, interleaved: bool) -> bool:
@@ -39,6 +41,22 @@ def rotates_in_tile(pairs: int, block_d: int, interleaved: bool) -> bool:
 def in_table(angles: Angles, positions: tl.tensor) -> tl.tensor:
     """Which `positions` the tables cover."""
     return (positions >= 0) & (positions < angles.length)
+
+
+@triton.jit
+def _load_angles(
+    table: tl.tensor, angles: Angles, starts: tl.tensor, pairs: tl.tensor, wanted: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The entries of `table` for the first and for the second member of each pair, in fp32."""
+    if angles.PER_FEATURE and angles.INTERLEAVED:
+        first = tl.load(table + starts + 2 * pairs, wanted, 0.0)
+        second = tl.load(table + starts + 2 * pairs + 1, wanted, 0.0)
+    else:
+        first = tl.load(table + (starts + pairs), wanted, 0.0)
+        second = first
+        if angles.PER_FEATURE:
+            second = tl.load(table + (starts + pairs) + angles.PAIRS, wanted, 0.0)
+    return first.to(tl.float32), second.to(tl.float32)
 
 
 @triton.jit
@@ -61,18 +79,17 @@ def rotate_pairs(
     first, second = first.to(tl.float32), second.to(tl.float32)
     known = in_table(angles, positions)
     starts = tl.cast(batch, tl.int64) * angles.batch + positions.to(tl.int64) * angles.row
-    offsets = starts[:, None] + pairs
     wanted = (valid & known)[:, None] & (pairs < angles.PAIRS)
-    cos = tl.load(angles.cos + offsets, wanted, 0.0).to(tl.float32)
-    sin = tl.load(angles.sin + offsets, wanted, 0.0).to(tl.float32)
+    first_cos, second_cos = _load_angles(angles.cos, angles, starts[:, None], pairs, wanted)
+    first_sin, second_sin = _load_angles(angles.sin, angles, starts[:, None], pairs, wanted)
     if INVERSE:
-        sin = -sin
+        first_sin, second_sin = -second_sin, -first_sin
+    new_first = first * first_cos - second * first_sin
+    new_second = second * second_cos + first * second_sin
     if first.shape[1] > angles.PAIRS:
         turned = pairs < angles.PAIRS
-        new_first = tl.where(turned, first * cos - second * sin, first)
-        new_second = tl.where(turned, second * cos + first * sin, second)
-    else:
-        new_first, new_second = first * cos - second * sin, second * cos + first * sin
+        new_first = tl.where(turned, new_first, first)
+        new_second = tl.where(turned, new_second, second)
     lost = (valid & ~known)[:, None]
     return tl.where(lost, float("nan"), new_first), tl.where(lost, float("nan"), new_second)
 

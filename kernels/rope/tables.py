@@ -33,7 +33,14 @@ def tables_at(positions: Tensor, dim: int, base: float, interleaved: bool) -> Ro
 
 
 def check_tables(
-    cos: Tensor, sin: Tensor, *, batch: int, head_dim: int, length: int, device: torch.device
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    batch: int,
+    head_dim: int,
+    length: int,
+    device: torch.device,
+    per_feature: bool = False,
 ) -> None:
     """Raise unless the tables can rotate `batch` samples at positions 0 to `length - 1`."""
     for name, table in (("cos", cos), ("sin", sin)):
@@ -44,11 +51,16 @@ def check_tables(
             "cos and sin must have one shape, [positions, pairs] or [batch, positions, pairs], "
             f"got {list(cos.shape)} and {list(sin.shape)}."
         )
-    pairs = cos.shape[-1]
-    if pairs == 0 or 2 * pairs > head_dim:
+    columns = cos.shape[-1]
+    if per_feature and (columns == 0 or columns % 2 or columns > head_dim):
+        raise ValueError(
+            f"with per_feature=True, cos and sin must have an even number of columns, 2 to "
+            f"{head_dim} for a head dim of {head_dim}, got {columns}."
+        )
+    if not per_feature and (columns == 0 or 2 * columns > head_dim):
         raise ValueError(
             f"cos and sin must have one column per pair of features, 1 to {head_dim // 2} for a "
-            f"head dim of {head_dim}, got {pairs}. If they hold each angle twice, as in "
+            f"head dim of {head_dim}, got {columns}. If they hold each angle twice, as in "
             "Transformers, pass the first half of their columns."
         )
     if cos.ndim == 3 and cos.shape[0] != 1 and cos.shape[0] != batch:

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import fusedformer as ff
 from fusedformer.kernels.accuracy import judge, require
+from fusedformer.kernels.offline import interpret
 from fusedformer.kernels.reference import rope as reference
-from fusedformer.kernels.rope.kernel import MAX_HEAD_DIM, rotate
+from fusedformer.kernels.rope.kernel import MAX_HEAD_DIM
 from fusedformer.kernels.rope.rotation import describe_angles, rotate_tile, rotates_in_tile
-from fusedformer.kernels.runtime.backend import interpret
 from fusedformer.kernels.runtime.language import tl, triton
 from fusedformer.kernels.runtime.launch import launch
 from fusedformer.kernels.tiles import Tiles, forced
@@ -165,12 +165,11 @@ def test_learned_tables_get_their_gradients(device, interleaved, learned):
 
 
 @pairings
-def test_the_plain_launcher_inverts_itself(device, interleaved):
-    x = torch.randn(1, 3, 5, 8, device=device)
-    tables = ff.RopeTables(*angle_tables(device, 5, 4), interleaved)
-    turned = rotate(x, tables)
+def test_the_gradient_turns_back(device, triton_ran, interleaved):
+    x = leaf(device, 1, 3, 5, 8)
+    turned = ff.rope(x, *angle_tables(device, 5, 4), interleaved=interleaved)
     assert not torch.allclose(turned, x)
-    torch.testing.assert_close(rotate(turned, tables, inverse=True), x)
+    torch.testing.assert_close(torch.autograd.grad(turned, x, turned.detach())[0], x)
 
 
 @triton.jit
@@ -231,3 +230,35 @@ X, T, P = torch.zeros(2, 3, 4, 8), torch.zeros(4, 4), torch.arange(4)
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def by_feature(x, cos, sin, interleaved):
+    """As Transformers writes it, on the features that the tables cover."""
+    x, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
+    if interleaved:
+        partners = torch.stack((-x[..., 1::2], x[..., 0::2]), -1).flatten(-2)
+    else:
+        first, second = x.chunk(2, -1)
+        partners = torch.cat((-second, first), -1)
+    return torch.cat((x * cos[:, None] + partners * sin[:, None], rest), -1)
+
+
+@pairings
+@pytest.mark.parametrize("width", [16, 6])
+def test_tables_with_an_entry_for_each_feature(device, triton_ran, interleaved, width):
+    inputs = [leaf(device, 2, heads, 3, 16) for heads in (2, 1)]
+    inputs += [leaf(device, 2, 3, width) for _ in ("cos", "sin")]
+    found = ff.rope_qk(*inputs, interleaved=interleaved, per_feature=True)
+    expected = tuple(by_feature(x, *inputs[2:], interleaved) for x in inputs[:2])
+    for _ in ("values", "gradients", "second derivatives"):
+        torch.testing.assert_close(found, expected)
+        found, expected = (
+            torch.autograd.grad(sum(y.sin().sum() for y in ys), inputs, create_graph=True)
+            for ys in (found, expected)
+        )
+
+
+def test_tables_by_feature_must_be_even_and_fit():
+    for width in (3, 10):
+        with pytest.raises(ValueError, match="even number of columns, 2 to 8"):
+            ff.rope(torch.ones(2, 8), *torch.ones(2, 2, width), per_feature=True)
