@@ -72,7 +72,8 @@ def _choose(tunable: Tunable[Any], architecture: int, variant: Any, family: str 
     if family is None:
         return tuned or default
     choices = (tuned, default, *tunable.candidates(architecture, variant))
-    return next((tiles for tiles in choices if tiles and tiles.family == family), default)
+    ours = next(tiles for tiles in choices[1:] if tiles and tiles.family != "pytorch")
+    return next((tiles for tiles in choices if tiles and tiles.family == family), ours)
 
 
 class _Forced:

@@ -1,14 +1,18 @@
 """A drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
 
 import math
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.kernels.attention.api import attention
 from fusedformer.kernels.attention.checks import autocast
+from fusedformer.kernels.attention.routing import Backend, routed_attention
+from fusedformer.kernels.runtime.backend import expects_kernels, unsupported
 from fusedformer.kernels.runtime.fallback import kernels_serve
+from fusedformer.kernels.runtime.plans.cache import planned
+from fusedformer.kernels.runtime.torch_compat import builtin_sdpa, in_forward_ad
 
 
 def scaled_dot_product_attention(
@@ -24,15 +28,52 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """PyTorch's function of this name, with its meaning, on the fused kernels.
 
-    Off the GPU it is PyTorch's function. On it, inputs that the kernels cannot take, such as
-    float64, also go to PyTorch, with one warning.
+    Off the GPU it is PyTorch's function. On it, PyTorch gets the calls for which it has the faster
+    kernel, and, with one warning, inputs that ours cannot take, such as float64.
     """
-    dims = (query.size(-1), value.size(-1))
-    if kernels_serve(query, key, value, attn_mask, head_dim=max(dims) if all(dims) else 0):
-        return _fused(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    return F.scaled_dot_product_attention(
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )
+    return _sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, "auto")
+
+
+def routed_sdpa(
+    backend: Backend,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`scaled_dot_product_attention` with a choice of `backend`."""
+    return _sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, backend)
+
+
+@planned
+def _sdpa(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    backend: Backend,
+) -> Tensor:
+    dims = (q.size(-1), v.size(-1))
+    if kernels_serve(q, k, v, mask, head_dim=max(dims) if all(dims) else 0):
+        return _fused(q, k, v, mask, dropout_p, causal, scale, enable_gqa, backend)
+    if expects_kernels(q) and in_forward_ad() and unsupported(q) is None:
+        # PyTorch's fused kernels have no tangents either, so this takes our formula.
+        return _fused(q, k, v, mask, dropout_p, causal, scale, enable_gqa, backend)
+    if _is_causal_bias(mask) and F.scaled_dot_product_attention is not builtin_sdpa():
+        # It acts only for the function of that name, and would be read as a tensor by any other.
+        arguments = (q, k, v, mask, dropout_p, causal, scale, enable_gqa)
+        return cast(Any, mask).__torch_function__(F.scaled_dot_product_attention, (), arguments)
+    # Not the name in `torch.nn.functional`, under which this very function may be installed.
+    return builtin_sdpa()(q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=enable_gqa)
 
 
 def _is_causal_bias(mask: Tensor | None) -> bool:
@@ -49,6 +90,7 @@ def _fused(
     causal: bool,
     scale: float | None,
     enable_gqa: bool,
+    backend: Backend,
 ) -> Tensor:
     q, k, v = autocast(q, k, v)
     rank = max(q.ndim, k.ndim, v.ndim)
@@ -78,10 +120,11 @@ def _fused(
             shared = all(size == 1 for size in mask.shape[:-3])
             mask = _flatten(mask, mask.shape[:-3] if shared else batch)
     is_bias = mask is not None and mask.is_floating_point()
-    out = attention(
+    out = routed_attention(
         q,
         k,
         v,
+        backend=backend,
         mask=None if is_bias else mask,
         bias=mask if is_bias else None,
         causal=causal,

@@ -47,7 +47,7 @@ def uses_kernels(tensor: torch.Tensor) -> bool:
     """Whether ops on `tensor` run Triton, as opposed to PyTorch."""
     if not expects_kernels(tensor):
         return False
-    if not torch.compiler.is_compiling() and in_forward_ad():
+    if in_forward_ad():
         warn_fallback("the kernels have no forward-mode derivative")
         return False
     return True
@@ -84,7 +84,7 @@ def unsupported(tensor: torch.Tensor) -> str | None:
         return f"the kernels take float32, float16 or bfloat16, not {tensor.dtype}; cast the input"
     if tensor.is_nested or tensor.layout != torch.strided:
         return "the kernels take dense tensors, not nested or sparse ones; pad or densify the input"
-    if not torch.compiler.is_compiling() and in_functorch_transform():
+    if in_functorch_transform():
         return "the kernels do not run under torch.func transforms; use torch.autograd"
     if not HAS_TRITON:
         return NO_TRITON

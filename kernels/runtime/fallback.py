@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.runtime.backend import MAX_HEAD_DIM, unsupported, uses_kernels
+from fusedformer.kernels.runtime.backend import MAX_HEAD_DIM, offline, unsupported, uses_kernels
 from fusedformer.kernels.runtime.routes import (
     FallbackWarning,
     Route,
@@ -17,6 +17,7 @@ __all__ = [
     "FallbackWarning",
     "Route",
     "kernels_serve",
+    "left_to_compiler",
     "observe_routes",
     "obstacle",
     "report_route",
@@ -24,12 +25,24 @@ __all__ = [
 ]
 
 
+def left_to_compiler(backend: str = "auto") -> bool:
+    """Whether a drop-in norm, RoPE or activation is to run the code that it replaced.
+
+    Inductor fuses that code with its neighbours, such as the residual add. It cannot see into our
+    ops, which would cost up to one more pass over memory.
+    """
+    if backend == "triton" or not torch.compiler.is_compiling() or offline.cpu:
+        return False
+    report_route("pytorch", "torch.compile fuses norms, RoPE and activations with their neighbours")
+    return True
+
+
 def obstacle(x: Tensor, *others: Tensor | None) -> str | None:
     """Why the kernels cannot serve a call on `x` and these further operands; None if they can."""
     for tensor in (x, *others):
         if hasattr(tensor, "__tensor_flatten__"):
             return "the kernels take ordinary tensors, and got a sharded, quantised or nested one"
-    if not torch.compiler.is_compiling() and in_jit_trace():
+    if in_jit_trace():
         return "the kernels cannot run under torch.jit.trace"
     return unsupported(x)
 

@@ -18,17 +18,17 @@ def constant_when_compiled(function: F) -> F:
 
 
 def in_functorch_transform() -> bool:
-    """Whether `torch.func.vmap`, `grad` or the like is running."""
-    return torch._C._are_functorch_transforms_active()
+    """Whether `torch.func.vmap`, `grad` or the like is running, outside compiled code."""
+    return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
 
 
 def in_jit_trace() -> bool:
-    return torch._C._is_tracing()
+    return not torch.compiler.is_compiling() and torch._C._is_tracing()
 
 
 def in_forward_ad() -> bool:
     """Whether a `dual_level` is open, so that tensors may carry tangents."""
-    return torch.autograd.forward_ad._current_level >= 0
+    return not torch.compiler.is_compiling() and torch.autograd.forward_ad._current_level >= 0
 
 
 def in_fake_mode() -> bool:
@@ -133,6 +133,12 @@ def builtin_sdpa() -> Callable[..., Tensor]:
     return torch._C._nn.scaled_dot_product_attention
 
 
+@constant_when_compiled
+def in_sdpa_kernel_block() -> bool:
+    """Whether `sdpa_kernel` is open. Unlike the switch of one backend, it sets all the flags."""
+    return not (torch._C._get_overrideable_sdp_enabled() and torch._C._get_math_sdp_enabled())
+
+
 def linear_relu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """`relu(F.linear(x, weight, bias))` for a matrix `x`, in one GEMM. It has no gradient."""
     return torch._addmm_activation(bias, x, weight.t())
@@ -203,6 +209,25 @@ def has_hooks(module: nn.Module) -> bool:
         or every_module._global_backward_pre_hooks
         or "forward" in module.__dict__
     )
+
+
+def count_hooks(module: nn.Module) -> int:
+    """How many hooks a call of `module` runs. A `forward` of the instance's own counts as one."""
+    every_module = nn.modules.module
+    tables = (
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+        every_module._global_forward_pre_hooks,
+        every_module._global_backward_hooks,
+        every_module._global_backward_pre_hooks,
+    )
+    return len(forward_hooks(module)) + sum(map(len, tables)) + ("forward" in module.__dict__)
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """The hooks that see the result of `module`: its own and the global ones."""
+    return [*module._forward_hooks.values(), *nn.modules.module._global_forward_hooks.values()]
 
 
 def module_call_code() -> CodeType:

@@ -4,9 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer.kernels.attention.api import attention, varlen_attention
-from fusedformer.kernels.runtime.backend import uses_kernels, warn_fallback
-from fusedformer.kernels.runtime.fallback import kernels_serve
+from fusedformer.kernels.attention.api import varlen_attention
+from fusedformer.kernels.attention.routing import Backend, routed_attention
+from fusedformer.kernels.runtime.backend import uses_kernels
+from fusedformer.kernels.runtime.fallback import kernels_serve, warn_fallback
+from fusedformer.kernels.runtime.torch_compat import own_children
 from fusedformer.transformer.modules.nested import is_packed, lengths_of, nest, tokens_of
 from fusedformer.transformer.modules.rotary import RotaryEmbedding
 from fusedformer.transformer.modules.split import split_evenly
@@ -23,6 +25,8 @@ class MultiheadAttention(nn.MultiheadAttention):
             `RotaryEmbedding`'s defaults. The keys of `add_bias_kv` and `add_zero_attn` have no
             position, and are not rotated.
     """
+
+    _swap_backend: Backend = "auto"
 
     def __init__(
         self,
@@ -119,7 +123,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         return out[0], None if weights is None else weights[0]
 
     def _rotary(self) -> RotaryEmbedding | None:
-        rotary = self._modules.get("rope")
+        rotary = own_children(self).get("rope")
         return rotary if isinstance(rotary, RotaryEmbedding) else None
 
     def _dropout_now(self) -> float:
@@ -208,10 +212,11 @@ class MultiheadAttention(nn.MultiheadAttention):
         # The kernel takes one bool and one float operand, so two masks need not be merged.
         first_bool = next((mask for mask in masks if mask.dtype == torch.bool), None)
         added = [_additive(mask, q.dtype) for mask in masks if mask is not first_bool]
-        out = attention(
+        out = routed_attention(
             q,
             k,
             v,
+            backend=self._swap_backend,
             mask=None if first_bool is None else ~first_bool,
             bias=sum(added[1:], added[0]) if added else None,
             causal=causal,

@@ -64,12 +64,15 @@ class PlanCache:
         history = self._study(args, kwargs) if _may_record(args) else None
         if history is None:
             return self.function(*args, **kwargs)
-        recorder = Recorder(history.varying)
+        recorder, generator = Recorder(history.varying), _generator(args[0].device)
+        random_state = generator.get_state()
         try:
             result = recorder.run(self.function, self._bind(args, kwargs))
         except Exception:
-            if not recorder.script.repeatable:
+            if recorder.in_step:  # Steps see no `Size`. Checkpointing stops a pass this way.
                 raise
+            if not recorder.script.repeatable:
+                generator.set_state(random_state)
         else:
             if recorder.script.obstacle is None:
                 self.put_first(recorder.script.compile(self.function))
@@ -107,7 +110,14 @@ class PlanCache:
 
 def _may_record(args: tuple[Any, ...]) -> bool:
     first = args[0] if args else None
-    return isinstance(first, Tensor) and expects_kernels(first) and not is_intercepted()
+    if not isinstance(first, Tensor) or not expects_kernels(first) or is_intercepted():
+        return False
+    return not (first.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    on_gpu = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
 
 
 caches: list[PlanCache] = []
@@ -126,7 +136,7 @@ def planned(function: Callable[P, R]) -> Callable[P, R]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
-        if process.watchers:
+        if process.watchers:  # A recording is one of them.
             if thread.recorder is not None and not thread.recorder.script.repeatable:
                 return thread.recorder.call(call, args, kwargs)  # Its guards would come too late.
             return function(*args, **kwargs)

@@ -36,12 +36,13 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.script = Script()
         self.values = Values(self.script, varying)
+        self.in_step = False  # It stays True if a step raises.
         self._settings = current_settings()
 
     def run(self, function: Callable[..., Any], bound: inspect.BoundArguments) -> Any:
         """Call `function`, and return its result. Afterwards `script` is complete."""
         for name, parameter in bound.signature.parameters.items():
-            if parameter.kind is parameter.VAR_POSITIONAL:
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 self.script.require(f"len({name}) == {len(bound.arguments[name])}")
         admitted = [self.values.admit(*argument) for argument in spelled_out(bound).items()]
         args, named = admitted[: len(bound.args)], admitted[len(bound.args) :]
@@ -90,7 +91,9 @@ class Recorder(TorchFunctionMode):
         if any(word in name for word in _UNREPEATABLE):
             self.script.repeatable = False
         with _recording_with(None):
+            self.in_step = True
             result = func(*concrete(args), **{key: concrete(v) for key, v in kwargs.items()})
+            self.in_step = False
             if current_settings() != self._settings:
                 self.script.abandon(f"it calls {name} under settings of its own")
             if name in _ALLOCATIONS and not varies and _is_on_current_device(result):

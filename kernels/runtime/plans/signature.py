@@ -29,11 +29,14 @@ def current_settings() -> Hashable:
 
 
 def spelled_out(bound: inspect.BoundArguments) -> dict[str, Any]:
-    """Each argument by its source: a parameter's name, or `args[3]` for one of `*args`."""
+    """Each argument by its source: a name, or the likes of `args[3]` and `options['mask']`."""
     arguments = {}
     for name, value in bound.arguments.items():
-        if bound.signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL:
+        kind = bound.signature.parameters[name].kind
+        if kind is inspect.Parameter.VAR_POSITIONAL:
             arguments |= {f"{name}[{index}]": member for index, member in enumerate(value)}
+        elif kind is inspect.Parameter.VAR_KEYWORD:
+            arguments |= {f"{name}[{key!r}]": member for key, member in value.items()}
         else:
             arguments[name] = value
     return arguments
@@ -44,6 +47,7 @@ def signature_of(bound: inspect.BoundArguments) -> Signature | None:
     kind: list[Hashable] = [current_settings()]
     sizes: dict[str, int] = {}
     for name, argument in spelled_out(bound).items():
+        kind.append(name)
         for source, value in _walk(name, argument):
             if isinstance(value, Tensor) and _is_dense(value):
                 # The first tensor's width is compiled into the kernels, so it is never a size.

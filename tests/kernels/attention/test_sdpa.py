@@ -5,10 +5,11 @@ import inspect
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusedformer as ff
-from fusedformer.kernels.runtime.backend import FallbackWarning
+from fusedformer import FallbackWarning
 
 CASES = {
     "rank 2": ([(5, 8), (7, 8), (7, 4)], {}),
@@ -100,3 +101,31 @@ def test_works_under_torch_func(device):
 def test_refuses_what_pytorch_refuses(device, shapes, message):
     with pytest.raises(ValueError, match=message):
         ff.scaled_dot_product_attention(*(torch.randn(shape, device=device) for shape in shapes))
+
+
+@pytest.mark.parametrize("interpreted", [False, True])
+def test_may_be_installed_in_place_of_pytorchs(monkeypatch, interpreted):
+    from torch.nn.attention.bias import causal_lower_right
+
+    q, k = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 7, 8)
+    masks = [None, causal_lower_right(3, 7)]
+    expected = [F.scaled_dot_product_attention(q, k, k, mask) for mask in masks]
+    monkeypatch.setattr(F, "scaled_dot_product_attention", ff.scaled_dot_product_attention)
+    with ff.interpret(interpreted):
+        found = [F.scaled_dot_product_attention(q, k, k, mask) for mask in masks]
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("attend", [ff.attention, ff.scaled_dot_product_attention])
+def test_forward_mode_tangents_come_from_the_formula(device, attend):
+    x = torch.randn(1, 2, 5, 8, device=device)
+
+    def tangent(attend):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x, x.cos())
+            return forward_ad.unpack_dual(dual + attend(dual, dual, dual)).tangent
+
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = tangent(F.scaled_dot_product_attention)
+    with pytest.warns(FallbackWarning, match="forward-mode"):
+        torch.testing.assert_close(tangent(attend), expected)

@@ -7,14 +7,16 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fusedformer as ff
+from fusedformer import interpret
 from fusedformer.kernels.activation.bias_relu import bias_relu_dropout
+from fusedformer.kernels.activation.gated import gated_linear
 from fusedformer.kernels.offline.compiler import dry_run
-from fusedformer.kernels.runtime.backend import interpret
 from tests.kernels.rows.support import LAYOUTS, lay_out, leaf
 
 WIDTH = 8
@@ -62,7 +64,12 @@ OPS = {
     "rope_qk": Op(rope_qk, [], "rope"),
     "learned_rope": Op(lambda x, cos, sin: ff.rope(x, cos, sin), [(40, 4)] * 2, "rope"),
     "activation": Op(bias_relu_dropout, [VECTOR], "activation_forward"),
-    "swiglu": Op(lambda x, up: ff.swiglu(x, up.expand(x.shape)), [VECTOR], "silu_gate"),
+    "swiglu": Op(lambda x, up: ff.swiglu(x, up.expand(x.shape)), [VECTOR], "gated_activation"),
+    "gated_linear": Op(
+        lambda x, w, b: gated_linear(x, None, w, b, "gelu"),
+        [(5, WIDTH // 2), (5,)],
+        "gated_activation",
+    ),
     "cross_entropy": Op(
         lambda x, w, b: ff.linear_cross_entropy(x, w, labels(x), b, reduction="sum"),
         PROJECTION,
@@ -112,6 +119,19 @@ def exactly(run, operands):
     with interpret(False):
         found = run([x.detach().cpu().double().requires_grad_() for x in operands])
     return [x.to(operands[0]) for x in found]
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_forward_mode_tangents_come_from_the_formula(device, name):
+    call, operands = OPS[name].call, tuple(OPS[name].operands(device))
+    directions = [torch.randn_like(x) for x in operands]
+    with pytest.warns(ff.FallbackWarning, match="forward-mode"), forward_ad.dual_level():
+        out = call(*map(forward_ad.make_dual, operands, directions))
+        tangent = forward_ad.unpack_dual(out).tangent
+    incoming = torch.randn_like(tangent)
+    _, *gradients = results(call, operands, incoming)
+    along = sum((g * d).sum() for g, d in zip(gradients, directions, strict=True))
+    close((tangent * incoming).sum(), along)
 
 
 @every_op

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import fusedformer as ff
+from fusedformer import FallbackWarning, interpret
 from fusedformer.kernels.accuracy.row_terms import norm_terms
 from fusedformer.kernels.norm import api
 from fusedformer.kernels.reference import norm as reference
-from fusedformer.kernels.runtime.backend import FallbackWarning, interpret
 from fusedformer.kernels.tiles import Tiles, forced
 from tests.kernels.rows.support import (
     DTYPES,
