@@ -93,6 +93,16 @@ def load_vector(ptr: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def rounded_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """`a * b` as one value for all its uses.
+
+    The compiler fuses a plain product, unrounded, into each sum that takes it. A difference that
+    should cancel exactly is then left with the product's rounding error.
+    """
+    return tl.fma(a, b, 0.0)
+
+
+@triton.jit
 def sum_both(a: tl.tensor, b: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The `[rows, 1]` sums of two tiles, for the barriers of one reduction."""
     first, second = tl.split(tl.sum(tl.join(a, b), 1))

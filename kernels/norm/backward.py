@@ -29,6 +29,7 @@ from fusedformer.kernels.common.rowwise import (
     over_rows,
     partial_sums,
     persistent_tiles,
+    rounded_product,
     row_programs,
     row_tunable,
     store_partial_sum,
@@ -174,9 +175,9 @@ def norm_backward(
         mean, variance = load_statistics(saved.statistics, rows, count, KIND)
         scale = inverse_spread(variance, saved.eps, KIND)
         xhat, dy = _load_operands(grad_out, h, mean, scale, rows, columns, inside)
-        weight_sum += _fold(dy * xhat, ROWS_PER_THREAD)
-        bias_sum += _fold(dy, ROWS_PER_THREAD)
-        g = dy * gain
+        weight_sum += _sum_in_thread(dy * xhat, ROWS_PER_THREAD)
+        bias_sum += _sum_in_thread(dy, ROWS_PER_THREAD)
+        g = rounded_product(dy, gain)
 
         if BLOCKS == 1:
             along, total = _sum_rows(g * xhat, g, KIND)
@@ -198,7 +199,7 @@ def norm_backward(
             dh *= dropout_factor(dropout, rows, count, keys)
         if results.x is not None:
             tl.store(results.x + rows * WIDTH + columns, dh, inside)
-        x_bias_sum += _fold(dh, ROWS_PER_THREAD)
+        x_bias_sum += _sum_in_thread(dh, ROWS_PER_THREAD)
 
     if results.weight is not None:
         store_partial_sum(results.weight, weight_sum, program, columns, WIDTH)
@@ -238,7 +239,7 @@ def norm_row_sums(
 
 
 @triton.jit
-def _fold(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
+def _sum_in_thread(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
     """Add up the rows that one thread holds, so that a running sum takes fewer registers."""
     if PARTS > 1:
         tile = tl.sum(tl.reshape(tile, (PARTS, tile.shape[0] // PARTS, tile.shape[1])), 0)

@@ -14,6 +14,7 @@ from fusedformer.kernels.common.rowwise import (
     load_vector,
     matrix,
     over_rows,
+    rounded_product,
     row_tunable,
     sum_both,
     tile_rows,
@@ -195,7 +196,7 @@ def _first_mean(values: tl.tensor, KIND: tl.constexpr, WIDTH: tl.constexpr) -> t
     if KIND == "rms":
         mean = tl.zeros((values.shape[0], 1), tl.float32)
     else:
-        mean = tl.sum(values, 1)[:, None] * (1.0 / WIDTH)
+        mean = rounded_product(tl.sum(values, 1)[:, None], 1.0 / WIDTH)
     return mean
 
 

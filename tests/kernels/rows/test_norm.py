@@ -174,6 +174,26 @@ def test_a_constant_row_gives_exactly_the_bias(device, kind, columns):
     torch.testing.assert_close(x.grad, expected.expand(16, 47), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [768, 20000], ids=["in registers", "read again"])
+def test_fused_multiply_adds_give_a_constant_row_no_variance(triton_ran, width):
+    values = torch.linspace(700, 1300, 8, device="cuda")[:, None]
+    x = values.expand(8, width).clone().requires_grad_()
+    gradient = torch.randn(8, width, device="cuda")
+    out = ff.layer_norm(x, width, eps=1e-6, unbiased_std=True)
+    out.backward(gradient)
+    assert not out.any()
+    expected = gradient - gradient.mean(-1, keepdim=True)
+    torch.testing.assert_close(x.grad * 1e-6, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.gpu
+def test_fused_multiply_adds_give_a_single_feature_no_gradient(triton_ran):
+    x, weight = leaf("cuda", 64, 1), leaf("cuda", 1)
+    ff.layer_norm(x, 1, weight).backward(torch.randn_like(x))
+    assert not x.grad.any()
+
+
 def test_unbiased_std_is_the_annotated_transformers_norm(device):
     x = torch.tensor([1.0, 0.0, 0.0, 0.0], device=device)
     out = ff.layer_norm(x, 4, eps=1e-6, unbiased_std=True)
