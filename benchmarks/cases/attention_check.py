@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fusedformer.benchmarks.cases.ops import Inputs, describe_dropout, needs_terms, seeded
-from fusedformer.benchmarks.core.spec import Check
-from fusedformer.benchmarks.peers.attention import Setting
+from fusedformer.benchmarks.cases.ops import Inputs, needs_terms, seeded, with_drop_rate
+from fusedformer.benchmarks.core.spec import Accuracy
+from fusedformer.benchmarks.peers.setting import Setting
 from fusedformer.kernels.accuracy import Formula, compare
 from fusedformer.kernels.accuracy.attention_terms import attention_terms
 from fusedformer.kernels.reference import attention as reference
@@ -23,7 +23,7 @@ MOST_SCORES = 2**24
 Index = tuple[slice, ...]
 
 
-def check_attention(setting: Setting, function: Formula, inputs: Inputs) -> Check:
+def check_attention(setting: Setting, function: Formula, inputs: Inputs) -> Accuracy:
     """Run `function` on the whole of `inputs`, and judge a slice of its outputs and gradients.
 
     Only the slice gets an incoming gradient, so the rest adds nothing to dK, dV or the bias's.
@@ -35,10 +35,7 @@ def check_attention(setting: Setting, function: Formula, inputs: Inputs) -> Chec
         for name in ("q", "k", "v", "bias")
         if name in inputs
     }
-    visible = inputs["mask"][index["mask"]] if "mask" in inputs else None
-    if setting.causal:
-        positions = torch.arange(setting.length, device=setting.device)
-        visible = positions[queries, None] >= positions
+    visible = inputs["mask"][index["mask"]] if setting.masked else setting.band(queries)
     function = seeded(function)
     keep = _kept(function, inputs, index["q"]) if setting.dropout_p else None
 
@@ -52,7 +49,8 @@ def check_attention(setting: Setting, function: Formula, inputs: Inputs) -> Chec
         if setting.rope is None:
             return q, k
         cos, sin, interleaved = setting.rope
-        q = rope(q, cos[queries], sin[queries], interleaved=interleaved)
+        q_cos, q_sin = (table[setting.q_offset :][queries] for table in (cos, sin))
+        q = rope(q, q_cos, q_sin, interleaved=interleaved)
         return q, rope(k, cos, sin, interleaved=interleaved)
 
     factors = None if keep is None else keep.double() / (1 - setting.dropout_p)
@@ -70,18 +68,18 @@ def check_attention(setting: Setting, function: Formula, inputs: Inputs) -> Chec
     def efficient(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
             return functional.scaled_dot_product_attention(
-                *rotated(q, k), v, visible, enable_gqa=setting.grouped
+                *rotated(q, k), v, visible, enable_gqa=setting.gqa
             )
 
     # On tensor cores, fp32 is held to the error of the one peer that uses them too.
     on_tensor_cores = parts["q"].is_cuda and parts["q"].dtype == torch.float32
     yardstick = efficient if on_tensor_cores and keep is None and "bias" not in parts else None
     floor = terms if needs_terms(parts["q"].dtype, setting.length) else None
-    check = Check.worst(compare(on_whole, formula, parts, terms=floor, yardstick=yardstick))
+    accuracy = Accuracy.worst(compare(on_whole, formula, parts, terms=floor, yardstick=yardstick))
     if keep is None:
-        return check
+        return accuracy
     drawn = keep.flatten() if visible is None else keep[visible.expand_as(keep)]
-    return describe_dropout(int((~drawn).sum()), len(drawn), setting.dropout_p, check)
+    return with_drop_rate(accuracy, drawn, setting.dropout_p)
 
 
 def _choose_slice(q: Tensor, k: Tensor) -> dict[str, Index]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,226 +11,226 @@ from torch import Tensor, nn
 from fusedformer.benchmarks.cases import counts
 from fusedformer.benchmarks.cases.attention_check import check_attention
 from fusedformer.benchmarks.cases.ops import (
-    Implementation,
+    COPY_CEILINGS,
     Inputs,
+    OpWorkload,
     check_whole,
-    compiled_peer,
-    draw_sets,
     function_and_compiled,
-    op_workload,
+    trained,
 )
 from fusedformer.benchmarks.cases.whole_model import swapped
-from fusedformer.benchmarks.core.device import Device
 from fusedformer.benchmarks.core.records import Case
-from fusedformer.benchmarks.core.spec import NAIVE, OURS, Workload, dtype_of
+from fusedformer.benchmarks.core.spec import NAIVE, Candidate, dtype_of, ours
 from fusedformer.benchmarks.peers import attention as peers
-from fusedformer.benchmarks.peers.attention import Setting
+from fusedformer.benchmarks.peers import attention_libraries
+from fusedformer.benchmarks.peers.compiler import compiled_peer
+from fusedformer.benchmarks.peers.rows import ATEN
+from fusedformer.benchmarks.peers.setting import Setting
 from fusedformer.kernels.accuracy import Formula
 from fusedformer.kernels.attention.api import attention, varlen_attention
+from fusedformer.kernels.attention.sdpa import scaled_dot_product_attention
+from fusedformer.kernels.runtime.torch_compat import own_parameters
 from fusedformer.transformer.modules.multihead import MultiheadAttention
 from fusedformer.transformer.modules.rotary import RotaryEmbedding
 
-DROPOUT = 0.1
+OPTIONAL = ("kv_heads", "q_length", "window", "dropout")
+"""Of every attention family. `dropout` is in percent."""
 
-Drawn = tuple[Inputs, int]
-"""A mask or a bias, and how many scores one head sees in the whole batch."""
+DROP_IN = "sdpa"
+"""The interface that may hand a call to PyTorch."""
+
+_SDPA_MODULE = "SDPA in a module"
+_TENSOR_OPTIONS = ("mask", "bias", "kv_lengths")
 
 
 class CallsSdpa(nn.Module):
     """Attention as most models write it, for `swap` to find."""
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__()
-        self.dropout_p, self.causal, self.grouped = (
-            setting.dropout_p,
-            setting.causal,
-            setting.grouped,
-        )
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, **others: Tensor) -> Tensor:
-        mask = others.get("mask", others.get("bias"))
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        dropout_p: float,
+        is_causal: bool,
+        enable_gqa: bool,
+    ) -> Tensor:
         return F.scaled_dot_product_attention(
-            q, k, v, mask, self.dropout_p, self.causal, enable_gqa=self.grouped
+            q, k, v, mask, dropout_p, is_causal, enable_gqa=enable_gqa
         )
 
 
-def draw_heads(case: Case, device: Device, *names: str) -> Inputs:
-    """`[batch, heads, length, head_dim]` tensors, laid out as a projection leaves them."""
-    shape = case.sizes("batch", "length", "heads", "head_dim")
-    return {
-        name: torch.randn(shape, device=device.torch_device, dtype=dtype_of(case))
-        .transpose(1, 2)
-        .requires_grad_()
-        for name in names
-    }
+def draw_heads(case: Case, device: torch.device, heads: int, length: int) -> Tensor:
+    """`[batch, heads, length, head_dim]`, laid out as a projection leaves it."""
+    batch, head_dim = case.sizes("batch", "head_dim")
+    x = torch.randn(batch, length, heads, head_dim, device=device, dtype=dtype_of(case))
+    return x.transpose(1, 2).requires_grad_()
 
 
-def plain(case: Case, device: Device, *, rotate: bool = True) -> Workload:
-    if case.options.get("level") == "module":
+def plain(case: Case, device: torch.device) -> OpWorkload:
+    if case.word("level") == "module":
         return _multihead(case, device)
     setting = _setting(case, device, causal=case.word("mask") == "causal")
-    return _workload(case, device, setting, rotate=rotate)
+    return _workload(case, setting, *setting.key_range())
 
 
-def padded(case: Case, device: Device) -> Workload:
+def padded(case: Case, device: torch.device, dropout: int = 0) -> OpWorkload:
     batch, length = case.sizes("batch", "length")
+    causal = case.word("mask", "causal") == "causal"
+    setting = _setting(case, device, causal=causal, masked=True, dropout=dropout)
+    first, last = setting.key_range()
+    real = torch.randint((length + 1) // 2, length + 1, (batch, 1))
+    last = torch.minimum(last, real - 1)
+    first = torch.minimum(first, last)  # Under a window a padding row would see nothing.
+    note = "Real lengths are uniform in [L/2, L]."
+    note += f" Dropout {setting.dropout_p}." if setting.dropout_p else ""
+    return _workload(case, setting, first, last, note=note)
 
-    def mask() -> Drawn:
-        positions = torch.arange(length, device=device.torch_device)
-        real = torch.randint((length + 1) // 2, length + 1, (batch, 1, 1, 1))
-        visible = (positions < real.to(device.torch_device)) & (positions[:, None] >= positions)
-        # The real rows form a triangle, and each padding row sees all real keys.
-        return {"mask": visible}, int((real * (real + 1) // 2 + (length - real) * real).sum())
 
-    note = f"Real lengths are uniform in [L/2, L]; dropout {DROPOUT}."
-    return _workload(case, device, _setting(case, device, dropout_p=DROPOUT), mask, note=note)
-
-
-def packed(case: Case, device: Device) -> Workload:
+def packed(case: Case, device: torch.device) -> OpWorkload:
     batch, length = case.sizes("batch", "length")
     shortest, longest = max(1, length // 32), max(1, length // 4)
+    setting = _setting(case, device, causal=True, masked=True, longest_document=longest)
+    ends = torch.randint(shortest, longest + 1, (batch, length)).cumsum(1)
+    ids = torch.searchsorted(ends, torch.arange(length).repeat(batch, 1), right=True)
+    begins = (ids != F.pad(ids, (1, -1), value=-1)).flatten()
+    cu_seqlens = F.pad(begins, (0, 1), value=True).nonzero().flatten()
+    document_starts = F.pad(ends, (1, 0)).gather(1, ids)
 
-    def documents() -> Drawn:
-        ends = torch.randint(shortest, longest + 1, (batch, length)).cumsum(1)
-        ids = torch.searchsorted(ends, torch.arange(length).repeat(batch, 1), right=True).int()
-        starts = (ids != F.pad(ids, (1, -1), value=-1)).flatten()
-        boundaries = F.pad(starts, (0, 1), value=True).nonzero().flatten().int()
-        scores = sum(counts.visible_scores(n, causal=True) for n in boundaries.diff().tolist())
-        ids, boundaries = ids.to(device.torch_device), boundaries.to(device.torch_device)
-        mask = (ids[:, None, :, None] == ids[:, None, None]).tril()
-        return {"mask": mask, "documents": ids, "boundaries": boundaries}, scores
-
+    first, last = setting.key_range()
+    first = torch.maximum(first, document_starts[:, setting.q_offset :])
+    others = {"documents": ids.int().to(device), "cu_seqlens": cu_seqlens.int().to(device)}
     note = f"Causal documents of {shortest} to {longest} tokens. Every call prepares its mask anew."
-    return _workload(
-        case, device, _setting(case, device, longest_document=longest), documents, note=note
-    )
+    return _workload(case, setting, first, last, others, note)
 
 
-def biased(case: Case, device: Device) -> Workload:
-    batch, heads, length = case.sizes("batch", "heads", "length")
-
-    def bias() -> Drawn:
-        values = torch.randn(
-            1, heads, length, length, device=device.torch_device, dtype=dtype_of(case)
-        )
-        return {"bias": values.requires_grad_()}, batch * length**2
-
+def biased(case: Case, device: torch.device) -> OpWorkload:
+    setting = _setting(case, device, biased=True)
+    shape = 1, case.size("heads"), setting.q_length, setting.length
+    bias = torch.randn(shape, device=device, dtype=dtype_of(case), requires_grad=True)
     note = "The bias is [1, heads, L, L] and gets a gradient."
-    return _workload(case, device, _setting(case, device), bias, note=note)
+    return _workload(case, setting, *setting.key_range(), {"bias": bias}, note)
 
 
-def rotary(case: Case, device: Device) -> Workload:
-    length, head_dim = case.sizes("length", "head_dim")
-    tables = RotaryEmbedding(head_dim).tables(length, device.torch_device)
-    return _workload(case, device, _setting(case, device, causal=True, rope=tables))
+def rotary(case: Case, device: torch.device) -> OpWorkload:
+    tables = RotaryEmbedding(case.size("head_dim")).tables(case.size("length"), device)
+    setting = _setting(case, device, causal=True, rope=tables)
+    return _workload(case, setting, *setting.key_range())
 
 
-def decode(case: Case, device: Device) -> Workload:
-    batch, heads, kv_heads, length, head_dim = case.sizes(
-        "batch", "heads", "kv_heads", "length", "head_dim"
-    )
+def decode(case: Case, device: torch.device) -> OpWorkload:
+    batch, length = case.sizes("batch", "length")
+    q_length = case.size("q_length", 1)
+    setting = _setting(case.changed(q_length=q_length), device, causal=q_length > 1)
+    kv_lengths = torch.full((batch,), length, device=device, dtype=torch.int32)
+    note = "The newest queries against a full KV cache."
+    workload = _workload(case, setting, *setting.key_range(), {"kv_lengths": kv_lengths}, note)
+    del workload.work["training"]
+    workload.inputs |= {name: workload.inputs[name].detach().contiguous() for name in "kv"}
+    workload.candidates += COPY_CEILINGS
+    return workload
+
+
+def _setting(case: Case, device: torch.device, dropout: int = 0, **features: Any) -> Setting:
+    heads, length = case.sizes("heads", "length")
+    kv_heads, dropout = case.size("kv_heads", heads), case.size("dropout", dropout)
     if heads % kv_heads:
         raise ValueError(f"Expected kv_heads to divide heads={heads}, got {kv_heads}.")
-    normal = functools.partial(torch.randn, device=device.torch_device, dtype=dtype_of(case))
-
-    def draw() -> Inputs:
-        return {
-            "q": normal(batch, heads, 1, head_dim),
-            "k": normal(batch, kv_heads, length, head_dim),
-            "v": normal(batch, kv_heads, length, head_dim),
-            "kv_lengths": torch.full(
-                (batch,), length, device=device.torch_device, dtype=torch.int32
-            ),
-        }
-
-    setting, sets = _setting(case, device, grouped=heads != kv_heads), draw_sets(device, draw)
-    work = counts.attention(
-        batch * heads * length, head_dim, sets[0]["q"].nbytes, sets[0]["k"].nbytes
-    )
-    return op_workload(
+    if dropout >= 100:
+        raise ValueError(f"Expected dropout in percent, below 100, got {dropout}.")
+    setting = Setting(
         device,
-        sets,
-        {"forward": work["forward"]},
-        functools.partial(check_attention, setting),
-        _implementations(setting, device),
-        against_copy=True,
-        note="One query per head against a full cache.",
+        case.size("q_length", length),
+        length,
+        window=case.size("window"),
+        dropout_p=dropout / 100,
+        gqa=kv_heads != heads,
+        **features,
     )
-
-
-def _setting(case: Case, device: Device, **features: Any) -> Setting:
-    return Setting(device.torch_device, case.sizes("length")[0], **features)
+    if setting.q_offset < 0 and (setting.causal or setting.window):
+        raise ValueError(
+            f"Causal or windowed queries are the last of length={length} positions, so expected "
+            f"q_length to be at most that, got {setting.q_length}."
+        )
+    return setting
 
 
 def _workload(
     case: Case,
-    device: Device,
     setting: Setting,
-    draw_others: Callable[[], Drawn] | None = None,
-    *,
-    rotate: bool = True,
+    first: Tensor,
+    last: Tensor,
+    others: Inputs | None = None,
     note: str = "",
-) -> Workload:
-    batch, heads, length, head_dim = case.sizes("batch", "heads", "length", "head_dim")
-    counted: list[int] = []
+) -> OpWorkload:
+    """Each query sees the keys from its `first` to its `last`: `[Lq]`, or `[batch, Lq]`."""
+    batch, heads, head_dim = case.sizes("batch", "heads", "head_dim")
+    kv_heads = case.size("kv_heads", heads)
+    first, last = torch.broadcast_tensors(first, last)
+    inputs = {
+        "q": draw_heads(case, setting.device, heads, setting.q_length),
+        "k": draw_heads(case, setting.device, kv_heads, setting.length),
+        "v": draw_heads(case, setting.device, kv_heads, setting.length),
+        **(others or {}),
+    }
+    if setting.masked:
+        inputs["mask"] = setting.between(first[:, None], last[:, None])
+    work = counts.attention(
+        heads * int((last - first + 1).expand(batch, -1).sum()),
+        head_dim,
+        inputs["q"].nbytes,
+        inputs["k"][:, :, int(first.min()) :].nbytes,
+        *(inputs[name].nbytes if name in inputs else 0 for name in ("mask", "bias")),
+    )
+    options, tensors = setting.options, [name for name in _TENSOR_OPTIONS if name in inputs]
 
-    def draw() -> Inputs:
-        unmasked = batch * counts.visible_scores(length, causal=setting.causal)
-        others, scores = draw_others() if draw_others else ({}, unmasked)
-        counted.append(scores)
-        return draw_heads(case, device, "q", "k", "v") | others
+    def adapter(function: Formula) -> Formula:
+        return lambda q, k, v, **x: function(q, k, v, **options, **{n: x[n] for n in tensors})
 
-    sets = draw_sets(device, draw, rotate=rotate)
-    sizes = (sets[0][name].nbytes if name in sets[0] else 0 for name in ("q", "k", "mask", "bias"))
-    work = counts.attention(heads * sum(counted) // len(counted), head_dim, *sizes)
-    check = functools.partial(check_attention, setting)
-    return op_workload(device, sets, work, check, _implementations(setting, device), note=note)
-
-
-def _implementations(setting: Setting, device: Device) -> list[Implementation]:
-    def fused(q: Tensor, k: Tensor, v: Tensor, **others: Tensor) -> Tensor:
-        return attention(
-            q,
-            k,
-            v,
-            mask=others.get("mask"),
-            bias=others.get("bias"),
-            kv_lengths=others.get("kv_lengths"),
-            causal=setting.causal,
-            dropout_p=setting.dropout_p,
-            rope=setting.rope,
-        )
-
-    ours = function_and_compiled(fused, device)
-    if setting.rope is None:
-        ours.append(Implementation(f"{OURS} swapped", lambda: swapped(CallsSdpa(setting))))
-    if setting.longest_document:
-        varlen = peers.over_documents(varlen_attention, setting.longest_document, causal=True)
-        ours.append(Implementation(f"{OURS} varlen", lambda: varlen, note="Given the documents."))
-    return ours + peers.implementations(setting)
+    candidates = [
+        *function_and_compiled(adapter(attention), setting.device, replaces=peers.SDPA),
+        *_other_interfaces(setting),
+        *attention_libraries.candidates(setting),
+        *peers.candidates(setting),
+    ]
+    checker = functools.partial(check_attention, setting)
+    return OpWorkload(work, candidates, note, inputs=inputs, checker=checker, adapter=adapter)
 
 
-def _multihead(case: Case, device: Device) -> Workload:
+def _other_interfaces(setting: Setting) -> list[Candidate]:
+    if setting.rope:
+        return []
+    found = [
+        ours(
+            DROP_IN, lambda: peers.sdpa(setting, scaled_dot_product_attention), replaces=peers.SDPA
+        ),
+        ours("swapped", lambda: peers.sdpa(setting, swapped(CallsSdpa())), replaces=_SDPA_MODULE),
+        Candidate(_SDPA_MODULE, lambda: peers.sdpa(setting, CallsSdpa())),
+    ]
+    if setting.longest_document and not setting.q_offset:
+        options = dataclasses.replace(setting, masked=False).options
+        varlen = peers.over_documents(varlen_attention, setting, **options)
+        found.append(ours("varlen", lambda: varlen, replaces="varlen_attn", note=peers.DOCUMENTS))
+    return found
+
+
+def _multihead(case: Case, device: torch.device) -> OpWorkload:
     """The same attention between its projections, through `MultiheadAttention`."""
+    if given := [name for name in OPTIONAL if name in case.options]:
+        raise ValueError(f"level=module takes no {', '.join(given)}. Use level=op.")
     batch, heads, length, head_dim = case.sizes("batch", "heads", "length", "head_dim")
-    width, causal = heads * head_dim, case.word("mask") == "causal"
-    normal = functools.partial(torch.randn, device=device.torch_device, dtype=dtype_of(case))
-    hidden = torch.ones(length, length, dtype=torch.bool, device=device.torch_device).triu(1)
+    width, setting = heads * head_dim, _setting(case, device, causal=case.word("mask") == "causal")
+    band = setting.band()
+    options = {} if band is None else {"attn_mask": ~band, "is_causal": True}
 
-    def draw() -> Inputs:
-        inputs = {
-            "x": normal(batch, length, width),
-            "joined": normal(3 * width, width) * width**-0.5,
-            "output": normal(width, width) * width**-0.5,
-        }
-        return {name: x.requires_grad_() for name, x in inputs.items()}
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, device=device, dtype=dtype_of(case))
 
     def through(module: nn.MultiheadAttention, *, weights: bool = False) -> Formula:
-        options = {"attn_mask": hidden, "is_causal": True} if causal else {}
-
         def call(x: Tensor, joined: Any, output: Any) -> Any:
-            module._parameters["in_proj_weight"] = joined
-            module.out_proj._parameters["weight"] = output
+            own_parameters(module)["in_proj_weight"] = joined
+            own_parameters(module.out_proj)["weight"] = output
             return module(x, x, x, need_weights=weights, **options)[0]
 
         return call
@@ -239,23 +238,21 @@ def _multihead(case: Case, device: Device) -> Workload:
     def layer(kind: type[nn.MultiheadAttention] = nn.MultiheadAttention) -> nn.MultiheadAttention:
         return kind(width, heads, bias=False, batch_first=True)
 
-    sets = draw_sets(device, draw)
-    implementations = [
-        Implementation(OURS, lambda: through(layer(MultiheadAttention))),
-        Implementation(f"{OURS} swapped", lambda: through(swapped(layer()))),
-        Implementation("ATen", lambda: through(layer())),
-        compiled_peer(through(layer()), device.torch_device),
-        Implementation(NAIVE, lambda: through(layer(), weights=True)),
+    inputs = {
+        "x": normal(batch, length, width),
+        "joined": normal(3 * width, width) * width**-0.5,
+        "output": normal(width, width) * width**-0.5,
+    }
+    candidates = [
+        ours("", lambda: through(layer(MultiheadAttention)), replaces=ATEN),
+        ours("swapped", lambda: through(swapped(layer())), replaces=ATEN),
+        Candidate(ATEN, lambda: through(layer())),
+        compiled_peer(through(layer()), device),
+        Candidate(NAIVE, lambda: through(layer(), weights=True)),
     ]
-    scores = batch * heads * counts.visible_scores(length, causal=causal)
-    size = sets[0]["x"].nbytes
-    work = counts.attention(scores, head_dim, size, size)
-    projections = 2 * batch * length * 4 * width**2
-    for stage, passes in zip(work, (1, 3), strict=True):
-        work[stage] = dataclasses.replace(
-            work[stage], flops=work[stage].flops + passes * projections
-        )
-    check = check_whole(through(layer(), weights=True))
-    return op_workload(
-        device, sets, work, check, implementations, note="With the four projections."
-    )
+    first, last = setting.key_range()
+    scores = batch * heads * int((last - first + 1).sum())
+    work = counts.multihead(scores, head_dim, inputs["x"].nbytes, batch * length, width)
+    checker = check_whole(through(layer(), weights=True))
+    note = "With the four projections."
+    return OpWorkload(work, candidates, note, inputs=trained(inputs), checker=checker)

@@ -1,54 +1,31 @@
-"""Architectures from Transformers, with random weights, trained after `swap`: M5."""
+"""The family that trains models of the Transformers library after `swap`."""
 
 import functools
-import importlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fusedformer.benchmarks.cases.whole_model import FOR_THE_CPU, WORDS, Subject, sentences, swapped
-from fusedformer.benchmarks.core.device import Device
-from fusedformer.benchmarks.core.records import Case, Role, Stage, Target, Work
-from fusedformer.benchmarks.core.spec import NAIVE, OURS, Candidate, Check, Family, Workload
-from fusedformer.benchmarks.core.timing import Step
+from fusedformer.benchmarks.cases import architectures
+from fusedformer.benchmarks.cases.architectures import with_eager_attention
+from fusedformer.benchmarks.cases.whole_model import (
+    MODEL_DTYPES,
+    TINY,
+    Subject,
+    sentences,
+    swapped,
+)
+from fusedformer.benchmarks.core.device import Call
+from fusedformer.benchmarks.core.records import Case, Options, Stage, Target, Work
+from fusedformer.benchmarks.core.spec import NAIVE, Accuracy, Candidate, Family, Workload, ours
 from fusedformer.transformer.training.steps import TrainingStep, text_optimizer
 
 DEFAULT = "Transformers default"
 _MODELS = ("gpt2", "bert", "t5", "llama")
 _PADDED = ("bert", "t5")
 _LONGEST_CHECKED = 300  # The oracle keeps every layer's scores in float64.
-
-
-def _build(case: Case) -> Any:
-    library = importlib.import_module("transformers")
-    layers, width, heads, words, length = case.sizes(
-        "layers", "width", "heads", "vocabulary", "length"
-    )
-    sizes = {"hidden_size": width, "num_attention_heads": heads, "num_hidden_layers": layers}
-    sizes["max_position_embeddings"] = length
-    kind, own = {
-        "gpt2": (
-            "GPT2LMHeadModel",
-            {"n_embd": width, "n_head": heads, "n_layer": layers, "n_positions": length},
-        ),
-        "bert": ("BertForMaskedLM", sizes | {"intermediate_size": 4 * width}),
-        "t5": (
-            "T5ForConditionalGeneration",
-            {"d_model": width, "num_heads": heads, "num_layers": layers, "d_kv": width // heads}
-            | {"d_ff": 4 * width, "decoder_start_token_id": 0},
-        ),
-        "llama": (
-            "LlamaForCausalLM",
-            sizes
-            | {"intermediate_size": 8 * width // 3}
-            | {"num_key_value_heads": heads // 3 if heads % 3 == 0 else heads},
-        ),
-    }[case.word("model")]
-    model = getattr(library, kind)
-    tokens = {"vocab_size": words, "bos_token_id": 1, "eos_token_id": 1}
-    return model(model.config_class(use_cache=False, **tokens, **own))
 
 
 class _Objective(nn.Module):
@@ -67,79 +44,74 @@ class _Objective(nn.Module):
         return result
 
 
-def _eager(model: Any) -> Any:
-    # Setting it on the outer model alone does not reach T5's stacks.
-    for module in model.modules():
-        if hasattr(module, "set_attn_implementation"):
-            module.set_attn_implementation("eager")
-    return model
+@dataclass(kw_only=True)
+class _FineTuning(Workload):
+    """`Candidate.make` takes a model and returns it, changed."""
+
+    subject: Subject
+    padded: bool
+    tokens: Tensor
+    checked_tokens: Tensor
+    whole_model: bool = True
+
+    def start(self, candidate: Candidate, stage: Stage) -> Call:
+        loss = _Objective(candidate.make(self.subject.fresh()), self.padded)
+        optimizer = text_optimizer(loss, lr=1e-4)
+        train = TrainingStep(loss, optimizer, graphed=False, autocast=self.subject.autocast)
+        return functools.partial(train, self.tokens)
+
+    def check(self, candidate: Candidate, stage: Stage) -> Accuracy | None:
+        if candidate.name == NAIVE:
+            return None
+        forms = (candidate.make, with_eager_attention)
+        return self.subject.check(*(functools.partial(self._logits, form) for form in forms))
+
+    def _logits(self, change: Callable[[Any], Any], model: nn.Module) -> Tensor:
+        tokens = self.checked_tokens.to(self.subject.device)
+        logits: Tensor = _Objective(change(model), self.padded, "logits")(tokens)
+        return logits[tokens != 0]
 
 
-def _train(case: Case, device: Device) -> Workload:
+def _train(case: Case, device: torch.device) -> Workload:
     batch, length, words = case.sizes("batch", "length", "vocabulary")
-    subject, padded = Subject(case, device, lambda: _build(case)), case.word("model") in _PADDED
-    tokens, checked = (
-        sentences(*shape, words, fill=0.75 if padded else 1.0)
-        for shape in ((batch, length), (2, min(length, _LONGEST_CHECKED)))
-    )
-
-    def logits(change: Callable[[Any], Any], model: nn.Module) -> Tensor:
-        sample = checked.to(device.torch_device)
-        result: Tensor = _Objective(change(model), padded, "logits")(sample)[sample != 0]
-        return result
-
-    def candidate(name: str, role: Role, change: Callable[[Any], Any]) -> Candidate:
-        def start(_: Stage) -> Step:
-            loss = _Objective(change(subject.fresh()), padded)
-            optimizer = text_optimizer(loss, lr=1e-4)
-            train = TrainingStep(loss, optimizer, graphed=False, autocast=subject.autocast)
-            return lambda _: train(tokens)
-
-        def check(_: Stage) -> Check:
-            return subject.check(*(functools.partial(logits, each) for each in (change, _eager)))
-
-        return Candidate(name, role, start, None if name == NAIVE else check)
-
+    subject = Subject(case, device, architectures.build_model)
+    padded = case.word("model") in _PADDED
+    fill = 0.75 if padded else 1.0
+    tokens = sentences(batch, length, words, fill)
     candidates = [
-        candidate(OURS, "ours", swapped),
-        candidate(DEFAULT, "peer", lambda model: model),
-        candidate(NAIVE, "peer", _eager),
+        ours("", swapped),
+        Candidate(DEFAULT, lambda model: model),
+        Candidate(NAIVE, with_eager_attention),
     ]
     note = "Forward, backward and a fused AdamW update, all eager. Naive is their eager attention."
     note += " Real lengths are uniform in [L/2, L]." * padded
-    work: dict[Stage, Work] = {"training": Work(tokens=int(torch.count_nonzero(tokens)))}
-    return Workload(work, candidates, whole_model=True, note=note)
+    return _FineTuning(
+        {"training": Work(tokens=int(torch.count_nonzero(tokens)))},
+        candidates,
+        note,
+        subject=subject,
+        padded=padded,
+        tokens=tokens,
+        checked_tokens=sentences(2, min(length, _LONGEST_CHECKED), words, fill),
+    )
 
+
+_T5_SMALL: Options = {"model": "t5", "layers": 6, "width": 512, "heads": 8, "vocabulary": 32128}
 
 FAMILIES = [
     Family(
-        "M5",
         "transformers",
+        "M5",
         "GPT-2, BERT, T5 and a small Llama from Transformers, training after swap",
         [Target(1.3, DEFAULT, metric="wall"), Target(1.0, DEFAULT, metric="wall")],
         _train,
-        defaults={
-            "model": "gpt2",
-            "layers": 12,
-            "width": 768,
-            "heads": 12,
-            "vocabulary": 50257,
-            "batch": 8,
-            "length": 1024,
-            "dtype": "bf16",
-        },
+        defaults={"model": "gpt2", "layers": 12, "width": 768, "heads": 12, "vocabulary": 50257}
+        | {"batch": 8, "length": 1024, "dtype": "bf16"},
+        tiny=[TINY | {"model": model} for model in _MODELS],
         standard=[
             {},
             {"model": "bert", "vocabulary": 30522, "batch": 32, "length": 512},
-            {
-                "model": "t5",
-                "layers": 6,
-                "width": 512,
-                "heads": 8,
-                "vocabulary": 32128,
-                "batch": 16,
-                "length": 512,
-            },
+            _T5_SMALL | {"batch": 16, "length": 512},
             {"model": "llama", "vocabulary": 32000, "batch": 8, "length": 2048},
         ],
         full=[
@@ -147,8 +119,7 @@ FAMILIES = [
             for model in _MODELS
             for batch, length in ((1, 128), (11, 437))
         ],
-        tiny=[{**FOR_THE_CPU, "model": model} for model in _MODELS],
-        words=WORDS | {"model": _MODELS},
+        words={"model": _MODELS, "dtype": MODEL_DTYPES},
         needs="transformers",
     )
 ]

@@ -1,76 +1,126 @@
-"""From an op's inputs and its implementations to a workload: rotation, gradients and checks."""
+"""The workload of a single op: rotating its inputs, gradients, and checks."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fusedformer.benchmarks.core.device import Device
-from fusedformer.benchmarks.core.records import Role, Stage, Work
-from fusedformer.benchmarks.core.spec import OURS, Candidate, Check, Workload
-from fusedformer.benchmarks.core.timing import Step, copy_steps, rotation_for
+from fusedformer.benchmarks.core.device import Call
+from fusedformer.benchmarks.core.records import Stage
+from fusedformer.benchmarks.core.spec import Accuracy, Candidate, Workload, ours
+from fusedformer.benchmarks.core.timing import COPIES, copy_step, in_turn, rotation_for
+from fusedformer.benchmarks.peers.compiler import compiled
 from fusedformer.kernels.accuracy import Formula, Terms, compare
+from fusedformer.kernels.runtime.torch_compat import own_parameters
 
 Inputs = dict[str, Tensor]
-Checker = Callable[[Formula, Inputs], Check]
+Checker = Callable[[Formula, Inputs], Accuracy]
+
+COPY_CEILINGS = [
+    Candidate(name, lambda move=move: move, "ceiling") for name, move in COPIES.items()
+]
 
 
-@dataclass(frozen=True)
-class Implementation:
-    """`make` returns a function that takes a set of inputs by keyword."""
+@dataclass(kw_only=True)
+class OpWorkload(Workload):
+    """`Candidate.make` returns a function that takes `inputs` by keyword.
 
-    name: str
-    make: Callable[[], Formula]
-    compiles: bool = False
-    capturable: bool = True
-    overwrites: bool = False
-    """Works in place, so it gets its own inputs and incoming gradients."""
-    context: Callable[[], AbstractContextManager[object]] = nullcontext
-    note: str = ""
+    The inputs that require a gradient get one in the `training` stage.
+    """
+
+    inputs: Inputs
+    checker: Checker
+    adapter: Callable[[Formula], Formula] | None = None
+    """From a function with the arguments that `--peer` documents to one that takes `inputs`."""
+    _functions: dict[str, Formula] = field(default_factory=dict)
+    _gradients: dict[int, list[Tensor]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._device = next(iter(self.inputs.values())).device
+        self.rotation = rotation_for(self._device, self.work["forward"].bytes)
+
+    def start(self, candidate: Candidate, stage: Stage) -> Call:
+        if candidate.role == "ceiling":
+            return self._copying(candidate, stage)
+        sets = [_for_stage(inputs, stage, copy=candidate.overwrites) for inputs in self._sets]
+        if stage == "forward":
+            function = self._function(candidate)
+            return in_turn(functools.partial(function, **inputs) for inputs in sets)
+        return in_turn(self._training(candidate, *turn) for turn in enumerate(sets))
+
+    def check(self, candidate: Candidate, stage: Stage) -> Accuracy | None:
+        if candidate.role == "ceiling":
+            return None
+        function = self._function(candidate)
+
+        def on_copies(**inputs: Tensor) -> list[Tensor]:
+            result = function(**{name: x.clone() for name, x in inputs.items()})
+            return [out * 1 for out in _outputs(result)]  # Backward then gets copies as well.
+
+        checked = on_copies if candidate.overwrites else function
+        return self.checker(checked, _for_stage(self.inputs, stage))
+
+    def adapt(self, function: Formula) -> Formula:
+        if self.adapter is None:
+            return super().adapt(function)
+        return self.adapter(function)
+
+    @functools.cached_property
+    def _sets(self) -> list[Inputs]:
+        copies = (_for_stage(self.inputs, "training", copy=True) for _ in range(self.rotation - 1))
+        return [self.inputs, *copies]
+
+    def _function(self, candidate: Candidate) -> Formula:
+        if candidate.name not in self._functions:
+            self._functions[candidate.name] = candidate.make()
+        return self._functions[candidate.name]
+
+    def _training(self, candidate: Candidate, turn: int, inputs: Inputs) -> Call:
+        function = self._function(candidate)
+        leaves = [x for x in inputs.values() if x.requires_grad]
+        # Drawn in the first call, and shared by the candidates that leave them as they are.
+        gradients = [] if candidate.overwrites else self._gradients.setdefault(turn, [])
+
+        def step() -> object:
+            result = function(**inputs)
+            if not gradients:
+                gradients.extend(torch.randn_like(out) for out in _outputs(result))
+            return torch.autograd.grad(result, leaves, gradients)
+
+        return step
+
+    def _copying(self, candidate: Candidate, stage: Stage) -> Call:
+        """Copies that move as many bytes as each pass must."""
+        forward = self.work["forward"].bytes
+        passes = [forward] if stage == "forward" else [forward, self.work[stage].bytes - forward]
+        steps = [copy_step(candidate.make(), moved, self._device) for moved in passes]
+        return lambda: [step() for step in steps]
 
 
-def compiled(function: Callable[..., Any], device: torch.device, **options: Any) -> Any:
-    """`function` compiled for one shape. A rehearsal traces it, but generates no code."""
-    if device.type != "cuda":
-        return torch.compile(function, backend="aot_eager", dynamic=False)
-    return torch.compile(function, dynamic=False, **options)
-
-
-def compiled_peer(function: Formula, device: torch.device, **options: Any) -> Implementation:
-    return Implementation("compile", lambda: compiled(function, device, **options), compiles=True)
-
-
-def function_and_compiled(function: Formula, device: Device) -> list[Implementation]:
+def function_and_compiled(
+    function: Formula, device: torch.device, replaces: str
+) -> list[Candidate]:
     return [
-        Implementation(OURS, lambda: function),
-        Implementation(
-            f"{OURS} compiled", lambda: compiled(function, device.torch_device), compiles=True
-        ),
+        ours("", lambda: function, replaces=replaces),
+        ours("compiled", lambda: compiled(function, device), compiles=True),
     ]
 
 
-def as_function(module: nn.Module, *parameters: str) -> Formula:
-    """Call `module` on the input `x`, with the inputs named in `parameters` as its own."""
+def as_function(module: nn.Module) -> Formula:
+    """Call `module` on the input `x`, with the other inputs as its parameters."""
 
-    def call(x: Tensor, **inputs: Any) -> Any:
-        for name in parameters:
-            module._parameters[name] = inputs[
-                name
-            ]  # `functional_call` would cost more than the op.
+    def call(x: Tensor, **parameters: Any) -> Any:
+        own_parameters(module).update(parameters)  # `functional_call` costs more than the op.
         return module(x)
 
     return call
 
 
-def draw_sets(device: Device, draw: Callable[[], Inputs], *, rotate: bool = True) -> list[Inputs]:
-    """Enough sets of inputs that none is in L2 when its turn comes."""
-    first = draw()
-    count = rotation_for(device, sum(x.nbytes for x in first.values())) if rotate else 1
-    return [first, *(draw() for _ in range(count - 1))]
+def trained(inputs: Inputs) -> Inputs:
+    return {name: x.requires_grad_() for name, x in inputs.items()}
 
 
 def needs_terms(dtype: torch.dtype, summed: int) -> bool:
@@ -84,7 +134,27 @@ def needs_terms(dtype: torch.dtype, summed: int) -> bool:
 
 def check_whole(formula: Formula, terms: Terms | None = None) -> Checker:
     """Judge a function on the whole of its inputs."""
-    return lambda function, inputs: Check.worst(compare(function, formula, inputs, terms=terms))
+
+    def check(function: Formula, inputs: Inputs) -> Accuracy:
+        working = next(iter(inputs.values())).dtype  # Under autocast the parameters are wider.
+        return Accuracy.worst(compare(function, formula, inputs, terms=terms, dtype=working))
+
+    return check
+
+
+def check_with_dropout(dropout_p: float, given_keep: Callable[[Tensor], Checker]) -> Checker:
+    """For row ops: with `x` all ones and the rest zero, the last output shows the dropout mask."""
+
+    def check(function: Formula, inputs: Inputs) -> Accuracy:
+        function = seeded(function)
+        probes = {
+            name: torch.full_like(x, name == "x").requires_grad_(x.requires_grad)
+            for name, x in inputs.items()
+        }
+        keep = _outputs(function(**probes))[-1] != 0
+        return with_drop_rate(given_keep(keep)(function, inputs), keep, dropout_p)
+
+    return check
 
 
 def seeded(function: Formula) -> Formula:
@@ -97,92 +167,13 @@ def seeded(function: Formula) -> Formula:
     return call
 
 
-def describe_dropout(dropped: int, total: int, p: float, check: Check) -> Check:
+def with_drop_rate(accuracy: Accuracy, keep: Tensor, p: float) -> Accuracy:
     """Add the real drop rate to a check. A rate six deviations off is outside the rule."""
-    rate, deviation = dropped / total, (p * (1 - p) / total) ** 0.5
+    rate = int((~keep).sum()) / keep.numel()
+    deviation = (p * (1 - p) / keep.numel()) ** 0.5
     # Some peers round the rate to sixteenths; for a peer, an error under 2 is only noted.
     error = min(abs(rate - p) / (6 * deviation), 2.0 if abs(rate - p) < 1 / 16 else float("inf"))
-    return Check(max(check.error, error), f"{check.note} Drops {rate:.1%}.".strip())
-
-
-def op_workload(
-    device: Device,
-    sets: list[Inputs],
-    work: dict[Stage, Work],
-    check: Checker,
-    implementations: Iterable[Implementation],
-    *,
-    against_copy: bool = False,
-    note: str = "",
-) -> Workload:
-    """Inputs that require a gradient get one in the `training` stage."""
-    gradients: list[list[Tensor]] = []
-    candidates = [_candidate(item, sets, gradients, check) for item in implementations]
-    if against_copy:
-        candidates += _copies(device, work)
-    return Workload(work, candidates, rotation=len(sets), note=note)
-
-
-def _candidate(
-    implementation: Implementation,
-    sets: list[Inputs],
-    gradients: list[list[Tensor]],
-    check: Checker,
-) -> Candidate:
-    make = functools.cache(implementation.make)
-
-    def start(stage: Stage) -> Step:
-        function, count = make(), len(sets)
-        inputs = [_for_stage(one, stage, copy=implementation.overwrites) for one in sets]
-        if stage == "forward":
-            return lambda call: function(**inputs[call % count])
-        if not gradients:
-            outputs = _outputs(function(**inputs[0]))
-            gradients.extend([torch.randn_like(out) for out in outputs] for _ in sets)
-        incoming = gradients
-        if implementation.overwrites:
-            incoming = [[gradient.clone() for gradient in one] for one in gradients]
-        leaves = [[x for x in one.values() if x.requires_grad] for one in inputs]
-
-        def step(call: int) -> object:
-            turn = call % count
-            return torch.autograd.grad(function(**inputs[turn]), leaves[turn], incoming[turn])
-
-        return step
-
-    def on_copies(**inputs: Tensor) -> list[Tensor]:
-        result = make()(**{name: x.clone() for name, x in inputs.items()})
-        return [out * 1 for out in _outputs(result)]  # Backward then gets copies as well.
-
-    def run_check(stage: Stage) -> Check:
-        return check(on_copies if implementation.overwrites else make(), _for_stage(sets[0], stage))
-
-    role: Role = "ours" if implementation.name.startswith(OURS) else "peer"
-    return Candidate(
-        implementation.name,
-        role,
-        start,
-        run_check,
-        implementation.compiles,
-        implementation.capturable,
-        implementation.context,
-        implementation.note,
-    )
-
-
-def _copies(device: Device, work: dict[Stage, Work]) -> list[Candidate]:
-    """Copies that move as many bytes as each pass must."""
-    forward = work["forward"].bytes
-
-    def start(name: str, stage: Stage) -> Step:
-        passes = [forward] if stage == "forward" else [forward, work[stage].bytes - forward]
-        steps = [copy_steps(device, moved)[name]() for moved in passes]
-        return lambda call: [step(call) for step in steps]
-
-    return [
-        Candidate(name, "ceiling", functools.partial(start, name))
-        for name in copy_steps(device, forward)
-    ]
+    return Accuracy(max(accuracy.error, error), f"{accuracy.note} Drops {rate:.1%}.".strip())
 
 
 def _for_stage(inputs: Inputs, stage: Stage, *, copy: bool = False) -> Inputs:

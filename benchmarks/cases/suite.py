@@ -1,38 +1,53 @@
-"""Every family, and choosing cases from them."""
+"""The catalogue of families, and choosing cases from it."""
 
 import dataclasses
 import random
 from collections.abc import Sequence
 from typing import Literal
 
-from fusedformer.benchmarks.cases import attention, generation, hugging_face, rows, training
-from fusedformer.benchmarks.core.device import Meta
-from fusedformer.benchmarks.core.records import Case
-from fusedformer.benchmarks.core.spec import Family, Options
-from fusedformer.benchmarks.core.timing import DTYPES
+import torch
+
+from fusedformer.benchmarks.cases import (
+    attention,
+    generation,
+    host_time,
+    hugging_face,
+    memory,
+    rows,
+    training,
+)
+from fusedformer.benchmarks.core.records import DTYPES, Case, Options
+from fusedformer.benchmarks.core.spec import Family, Workload
 
 Suite = Literal["quick", "standard", "full"]
 
 FAMILIES: dict[str, Family] = {
-    family.id: family
-    for module in (attention, rows, training, generation, hugging_face)
+    family.name: family
+    for module in (attention, rows, host_time, memory, training, generation, hugging_face)
     for family in module.FAMILIES
 }
+META = torch.device("meta")
+"""A workload that is built here costs nothing, and tells its candidates and launches."""
 
 _ODD_CASES = {"quick": 0, "standard": 1, "full": 3}
 
 
+def build(case: Case, device: torch.device, seed: int = 0) -> Workload:
+    torch.manual_seed(seed)
+    return FAMILIES[case.family].build(case, device)
+
+
 def select(words: Sequence[str]) -> list[Family]:
-    """The families that `words` name, by id, name or an id's letter; all if there are none."""
+    """The families that `words` name, by name, id or an id's letter; all if there are none."""
     chosen: dict[str, Family] = {}
     for word in " ".join(words).replace(",", " ").split():
         matches = {
-            id: family
-            for id, family in FAMILIES.items()
-            if word.lower() in (id.lower(), id[0].lower(), family.name)
+            name: family
+            for name, family in FAMILIES.items()
+            if word.lower() in (name, family.id.lower(), family.id[0].lower())
         }
         if not matches:
-            known = ", ".join(f"{family.id} ({family.name})" for family in FAMILIES.values())
+            known = ", ".join(f"{family.name} ({family.id})" for family in FAMILIES.values())
             raise ValueError(f"There is no benchmark family {word!r}. Choose from {known}.")
         chosen |= matches
     return list((chosen or FAMILIES).values())
@@ -40,14 +55,14 @@ def select(words: Sequence[str]) -> list[Family]:
 
 def runnable(families: Sequence[Family]) -> tuple[list[Family], list[str]]:
     """The families that can run here, and a sentence about each of the others."""
-    absent = [
-        f"{family.id} is left out: it needs `pip install {family.needs}`."
+    left_out = [
+        f"{family.name} is left out: it needs `pip install {family.needs}`."
         for family in families
         if not family.available
     ]
-    if len(absent) == len(families):
-        raise ValueError(" ".join(absent))
-    return [family for family in families if family.available], absent
+    if len(left_out) == len(families):
+        raise ValueError(" ".join(left_out))
+    return [family for family in families if family.available], left_out
 
 
 def plan(
@@ -62,10 +77,7 @@ def plan(
     cases: list[Case] = []
     for family in families:
         if changes:
-            _check_changes(family, changes)
-            case = family.case((family.tiny[0] if tiny else {}) | changes)
-            _try_out(family, case)
-            cases.append(dataclasses.replace(case, origin="user"))
+            cases.append(users_case(family, (family.tiny[0] if tiny else {}) | changes))
         elif tiny:
             count = len(family.quick) if suite == "quick" else len(family.tiny)
             cases += map(family.case, family.tiny[:count])
@@ -73,17 +85,28 @@ def plan(
             cases += map(family.case, family.quick)
         else:
             cases += map(family.case, [*family.standard, *(family.full if suite == "full" else ())])
-            draws = random.Random(f"{seed} {family.id}")
-            for _ in range(_ODD_CASES[suite]):
-                if family.odd is not None:
-                    cases.append(dataclasses.replace(family.case(family.odd(draws)), origin="odd"))
+            cases += _odd_cases(family, _ODD_CASES[suite], seed)
     return list({case.key: case for case in cases}.values())
+
+
+def users_case(family: Family, changes: Options) -> Case:
+    """Raises now, and not in a worker, what the family or our op has to say about the shape."""
+    from fusedformer.kernels.offline.compiler import dry_run
+
+    for name, value in changes.items():
+        _check_option(family, name, value)
+    case = dataclasses.replace(family.case(changes), origin="user")
+    workload = family.build(case, META)
+    if not workload.whole_model:
+        with dry_run():
+            workload.start(workload.candidates[0], "forward")()
+    return case
 
 
 def changes_from(shape: str, dtype: str | None, families: Sequence[str] | None) -> Options:
     """The options in a `--shape` such as `length=777,head_dim=96`, and in a `--dtype`."""
     if (shape or dtype) and not families:
-        raise ValueError("--shape and --dtype need a family, as in `A7 --shape length=777`.")
+        raise ValueError("--shape and --dtype need a family, as in `long --shape length=777`.")
     options: Options = {"dtype": dtype} if dtype else {}
     for item in shape.replace(",", " ").split():
         name, equals, value = item.partition("=")
@@ -95,27 +118,24 @@ def changes_from(shape: str, dtype: str | None, families: Sequence[str] | None) 
     return options
 
 
-def _try_out(family: Family, case: Case) -> None:
-    """Raise now, and not in a worker, what our op has to say about a user's shape."""
-    from fusedformer.kernels.offline.compiler import dry_run
-
-    workload = family.build(case, Meta())
-    if not workload.whole_model:
-        with dry_run():
-            workload.candidates[0].start("forward")(0)
+def _odd_cases(family: Family, count: int, seed: int) -> list[Case]:
+    if family.odd is None:
+        return []
+    draws = random.Random(f"{seed} {family.id}")
+    return [dataclasses.replace(family.case(family.odd(draws)), origin="odd") for _ in range(count)]
 
 
-def _check_changes(family: Family, changes: Options) -> None:
+def _check_option(family: Family, name: str, value: object) -> None:
+    known = dict.fromkeys([*family.defaults, *family.optional])
     words = {"dtype": tuple(DTYPES), **family.words}
-    for name, value in changes.items():
-        if name not in family.defaults:
-            raise ValueError(
-                f"{family.id} has no option {name!r}. Its options are {', '.join(family.defaults)}."
-            )
-        if name in words and value not in words[name]:
-            raise ValueError(
-                f"Expected {name} of {family.id} to be one of {', '.join(words[name])}, "
-                f"got {value!r}."
-            )
-        if name not in words and not (isinstance(value, int) and value > 0):
-            raise ValueError(f"Expected {name} to be a positive whole number, got {value!r}.")
+    if name not in known:
+        raise ValueError(
+            f"{family.name} has no option {name!r}. Its options are {', '.join(known)}."
+        )
+    if name in words and value not in words[name]:
+        raise ValueError(
+            f"Expected {name} of {family.name} to be one of {', '.join(words[name])}, "
+            f"got {value!r}."
+        )
+    if name not in words and not (isinstance(value, int) and value > 0):
+        raise ValueError(f"Expected {name} to be a positive whole number, got {value!r}.")

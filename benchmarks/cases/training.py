@@ -1,6 +1,7 @@
-"""Training the two reference models: M1 to M3."""
+"""The families that train the two reference models."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,25 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedformer.benchmarks.cases.ops import compiled
-from fusedformer.benchmarks.cases.whole_model import (
+from fusedformer.benchmarks.cases.reference import (
     BASE,
-    FOR_THE_CPU,
+    BATCHES,
     LARGE_GPT,
     TINY_GPT,
     WORDS,
-    Subject,
-    reference_model,
-    sentences,
-    swapped,
+    Batch,
+    TrainingData,
+    build_model,
+    draw_batches,
 )
-from fusedformer.benchmarks.core.device import Device
+from fusedformer.benchmarks.cases.whole_model import TINY, Subject, swapped
+from fusedformer.benchmarks.core.device import Call
 from fusedformer.benchmarks.core.records import Case, Stage, Target, Work
-from fusedformer.benchmarks.core.spec import NAIVE, OURS, Candidate, Check, Family, Workload
-from fusedformer.benchmarks.core.timing import Step
+from fusedformer.benchmarks.core.spec import NAIVE, Accuracy, Candidate, Family, Workload, ours
+from fusedformer.benchmarks.peers.compiler import compiled
 from fusedformer.benchmarks.peers.models import ClosedFormTranslationLoss, with_sdpa
 from fusedformer.transformer.training import losses
 from fusedformer.transformer.training.packing import pack
+from fusedformer.transformer.training.recipe import PRESETS
 from fusedformer.transformer.training.steps import (
     EvaluationStep,
     TrainingStep,
@@ -34,191 +36,159 @@ from fusedformer.transformer.training.steps import (
     translation_optimizer,
 )
 
-Batch = tuple[Tensor, Tensor]
-
 COMPILED, GRAPHED = "compile + SDPA", "compile + SDPA + graphs"
-_BATCHES = 3
 _CHECKED_SAMPLES = 4
-# The published run has 5,000 steps and 20,400 evaluation batches.
-_EVALUATIONS_PER_STEP = 20400 / 5000
 
 
-@dataclass(frozen=True)
-class Task:
-    """A model and batches to train it on. The batches are on the CPU, as a loader leaves them."""
+@dataclass(kw_only=True)
+class _Training(Workload):
+    """`Candidate.make` takes a model and returns its loss."""
 
-    subject: Subject[Any]
-    batches: list[Batch]
-    tokens: int
-    """Predicted in one batch, on average."""
-    text: bool
+    subject: Subject
+    data: TrainingData
+    steps: int = 1
+    evaluations: int = 0
+    whole_model: bool = True
 
-    def naive_loss(self, model: Any) -> nn.Module:
-        return losses.NaiveTextLoss(model) if self.text else losses.NaiveTranslationLoss(model)
+    def start(self, candidate: Candidate, stage: Stage) -> Call:
+        model = self.subject.fresh()
+        loss = candidate.make(model)
+        arrange = functools.partial(_arranged, loss)
+        if candidate.compiles:
+            loss = compiled(loss, self.subject.device)
+        optimizer = (text_optimizer if self.data.text else translation_optimizer)(model)
+        options: dict[str, Any] = {"graphed": candidate.graphed, "autocast": self.subject.autocast}
+        train, evaluate = TrainingStep(loss, optimizer, **options), EvaluationStep(loss, **options)
+        loader = itertools.cycle(self.data.batches)
 
-
-@dataclass(frozen=True)
-class _Form:
-    name: str
-    loss: Callable[[Any], nn.Module]
-    graphed: bool = False
-    compiles: bool = False
-    arrange: Callable[..., Sequence[Any]] = lambda *batch: batch
-    note: str = ""
-
-
-def task_for(case: Case, device: Device) -> Task:
-    batch, length, words = case.sizes("batch", "length", "vocabulary")
-    if case.word("model") == "gpt":
-        texts = torch.randint(words, (_BATCHES, batch, length + 1))
-        batches = [(text[:, :-1].contiguous(), text[:, 1:].contiguous()) for text in texts]
-        subject = reference_model(case, device, dropout=0.0 if case.family == "M3" else 0.2)
-        return Task(subject, batches, batch * length, text=True)
-    fill = 0.5 if case.family == "M1" else 0.95
-    batches = [
-        (sentences(batch, length, words, fill), sentences(batch, length + 1, words, fill))
-        for _ in range(_BATCHES)
-    ]
-    tokens = sum(int(target[:, 1:].count_nonzero()) for _, target in batches) // _BATCHES
-    return Task(reference_model(case, device, dropout=0.1), batches, tokens, text=False)
-
-
-def _forms(task: Task) -> list[_Form]:
-    def sdpa(model: Any) -> nn.Module:
-        return (losses.NaiveTextLoss if task.text else ClosedFormTranslationLoss)(with_sdpa(model))
-
-    best = _Form(OURS, losses.FusedTextLoss, graphed=True, note="Fused loss, one graph.")
-    if not task.text:
-        note = "Fused loss, one graph, no padding. Packing on the host is in the time."
-        best = _Form(OURS, losses.PackedTranslationLoss, graphed=True, arrange=pack, note=note)
-    return [
-        best,
-        _Form(
-            f"{OURS} swapped",
-            lambda model: task.naive_loss(swapped(model)),
-            note="Nothing but swap.",
-        ),
-        _Form(GRAPHED, sdpa, graphed=True, compiles=True),
-        _Form(COMPILED, sdpa, compiles=True),
-        _Form("SDPA", sdpa),
-        _Form(NAIVE, task.naive_loss),
-    ]
-
-
-def _candidate(task: Task, form: _Form, steps: int, evaluations: int) -> Candidate:
-    subject = task.subject
-
-    def start(_: Stage) -> Step:
-        model = subject.fresh()
-        loss = compiled(form.loss(model), subject.device) if form.compiles else form.loss(model)
-        optimizer = (text_optimizer if task.text else translation_optimizer)(model)
-        train = TrainingStep(loss, optimizer, graphed=form.graphed, autocast=subject.autocast)
-        evaluate = EvaluationStep(loss, graphed=form.graphed, autocast=subject.autocast)
-
-        def step(call: int) -> None:
-            for index in range(call, call + steps):
-                train(*form.arrange(*task.batches[index % _BATCHES]))
-            batches = [task.batches[index % _BATCHES] for index in range(evaluations)]
-            if batches and form.name != NAIVE:
-                first, second = (torch.cat(side) for side in zip(*batches, strict=True))
-                batches = [(first, second)]
-            for batch in batches:
-                evaluate(*form.arrange(*batch))
+        def step() -> None:
+            for batch in itertools.islice(loader, self.steps):
+                train(*arrange(batch))
+            held_out = list(itertools.islice(loader, self.evaluations))
+            if held_out and candidate.name != NAIVE:
+                first, second = (torch.cat(side) for side in zip(*held_out, strict=True))
+                held_out = [(first, second)]
+            for batch in held_out:
+                evaluate(*arrange(batch))
 
         return step
 
-    def loss_of(form: _Form, model: nn.Module) -> Tensor:
-        batch = form.arrange(*(x[:_CHECKED_SAMPLES] for x in task.batches[0]))
-        loss: Tensor = form.loss(model)(
-            *(x.to(subject.device) if isinstance(x, Tensor) else x for x in batch)
-        )
-        return loss
-
-    def check(_: Stage) -> Check:
-        naive = _Form(NAIVE, task.naive_loss)
-        return subject.check(functools.partial(loss_of, form), functools.partial(loss_of, naive))
-
-    return Candidate(
-        form.name,
-        "ours" if form.name.startswith(OURS) else "peer",
-        start,
+    def check(self, candidate: Candidate, stage: Stage) -> Accuracy | None:
         # The compiled forms are the eager SDPA one; checking them would take a second compilation.
-        check=None if form.compiles or form.name == NAIVE else check,
-        compiles=form.compiles,
-        note=form.note,
-    )
+        if candidate.compiles or candidate.name == NAIVE:
+            return None
+        forms = (candidate.make, self.data.naive_loss)
+        return self.subject.check(*(functools.partial(self._loss, form) for form in forms))
+
+    def _loss(self, make: Callable[[Any], nn.Module], model: nn.Module) -> Tensor:
+        loss, (first, second) = make(model), self.data.batches[0]
+        inputs = _arranged(loss, (first[:_CHECKED_SAMPLES], second[:_CHECKED_SAMPLES]))
+        result: Tensor = loss(
+            *(x.to(self.subject.device) if isinstance(x, Tensor) else x for x in inputs)
+        )
+        return result
 
 
-def _one_step(case: Case, device: Device) -> Workload:
-    task = task_for(case, device)
-    batch, length = case.sizes("batch", "length")
-    padding = 1 - task.tokens / (batch * length)
+def _arranged(loss: nn.Module, batch: Batch) -> Sequence[Any]:
+    return pack(*batch) if isinstance(loss, losses.PackedTranslationLoss) else batch
+
+
+def _candidates(data: TrainingData) -> list[Candidate]:
+    def sdpa(model: Any) -> nn.Module:
+        return (losses.NaiveTextLoss if data.text else ClosedFormTranslationLoss)(with_sdpa(model))
+
+    def only_swapped(model: Any) -> nn.Module:
+        return data.naive_loss(swapped(model))
+
+    best = ours("", losses.FusedTextLoss, note="Fused loss, one graph.")
+    if not data.text:
+        note = "Fused loss, one graph, no padding. Packing on the host is in the time."
+        best = ours("", losses.PackedTranslationLoss, note=note)
+    return [
+        best,
+        ours("swapped", only_swapped, graphed=False, note="Nothing but swap."),
+        Candidate(GRAPHED, sdpa, compiles=True),
+        Candidate(COMPILED, sdpa, compiles=True, graphed=False),
+        Candidate("SDPA", sdpa, graphed=False),
+        Candidate(NAIVE, data.naive_loss, graphed=False),
+    ]
+
+
+def _one_step(case: Case, device: torch.device, fill: float) -> Workload:
+    subject, data = Subject(case, device, build_model), draw_batches(case, fill)
+    padding = 1 - data.tokens / (case.size("batch") * case.size("length"))
     note = "Forward, backward and a fused Adam update."
-    note += "" if task.text else f" {padding:.0%} of the batch is padding."
-    candidates = [_candidate(task, form, 1, 0) for form in _forms(task)]
-    work: dict[Stage, Work] = {"training": Work(tokens=task.tokens)}
-    return Workload(work, candidates, _BATCHES, whole_model=True, note=note)
+    note += "" if data.text else f" {padding:.0%} of the batch is padding."
+    work: dict[Stage, Work] = {"training": Work(tokens=data.tokens)}
+    return _Training(work, _candidates(data), note, BATCHES, subject=subject, data=data)
 
 
-def _slice_of_run(case: Case, device: Device) -> Workload:
-    task, (steps,) = task_for(case, device), case.sizes("steps")
-    evaluations = round(steps * _EVALUATIONS_PER_STEP)
+def _slice_of_run(case: Case, device: torch.device) -> Workload:
+    subject, data = Subject(case, device, build_model), draw_batches(case, fill=0.95)
+    recipe, steps = PRESETS["gpt"]["tiny"], case.size("steps")
+    # Both splits are evaluated at each interval, and once more at the end.
+    in_all = 2 * recipe.evaluation_batches * (recipe.steps // recipe.evaluate_every + 1)
+    evaluations = round(steps * in_all / recipe.steps)
     note = (
-        f"A slice: {steps} of the run's 5,000 steps and {evaluations} of its 20,400 evaluation "
-        "batches, drawn beforehand. All but naive evaluate them as one batch, as `train` does."
+        f"A slice: {steps} of the run's {recipe.steps:,} steps and {evaluations} of its {in_all:,} "
+        "evaluation batches, drawn beforehand. All but naive evaluate them as one batch, as "
+        "`train` does."
     )
-    candidates = [_candidate(task, form, steps, evaluations) for form in _forms(task)]
-    work: dict[Stage, Work] = {"training": Work(tokens=task.tokens * (steps + evaluations))}
-    return Workload(work, candidates, whole_model=True, note=note)
-
-
-def _full_size(case: Case) -> bool:
-    batch, length = case.sizes("batch", "length")
-    return batch * length >= 16000
+    work: dict[Stage, Work] = {"training": Work(tokens=data.tokens * (steps + evaluations))}
+    return _Training(
+        work,
+        _candidates(data),
+        note,
+        subject=subject,
+        data=data,
+        steps=steps,
+        evaluations=evaluations,
+    )
 
 
 FAMILIES = [
     Family(
-        "M1",
         "padded-training",
+        "M1",
         "a Transformer-base training step: 25k tokens, 37k vocabulary, half of it padding",
         [
             Target(8.0, NAIVE, metric="wall"),
             Target(2.0, COMPILED, metric="wall"),
             Target(2.0, COMPILED, metric="memory"),
         ],
-        _one_step,
+        functools.partial(_one_step, fill=0.5),
         defaults=BASE,
+        tiny=[TINY],
         quick=[{"batch": 48, "vocabulary": 8000}],
-        standard=[{}],
         full=[{"batch": 100, "length": 256}, {"batch": 48}, {"batch": 431, "length": 59}],
-        tiny=[FOR_THE_CPU],
+        optional=["preset"],
         words=WORDS,
-        covers=_full_size,
+        covers=lambda case: case.size("batch") * case.size("length") >= 16000,
     ),
     Family(
-        "M2",
         "dense-training",
+        "M2",
         "the same with length-bucketed batches; the 10.8M GPT",
         [Target(4.0, NAIVE, metric="wall"), Target(1.4, COMPILED, metric="wall")],
-        _one_step,
+        functools.partial(_one_step, fill=0.95),
         defaults=BASE,
+        tiny=[LARGE_GPT | TINY, TINY | {"dtype": "bf16"}],
         quick=[LARGE_GPT],
         standard=[{}, LARGE_GPT],
-        full=[{"batch": 1280, "length": 20}, {**LARGE_GPT, "batch": 71, "length": 231}],
-        tiny=[LARGE_GPT | FOR_THE_CPU, {**FOR_THE_CPU, "dtype": "bf16"}],
+        full=[{"batch": 1280, "length": 20}, LARGE_GPT | {"batch": 71, "length": 231}],
+        optional=["preset"],
         words=WORDS,
     ),
     Family(
-        "M3",
         "tiny-run",
+        "M3",
         "the tiny GPT's published run, evaluation included",
         [Target(15.0, NAIVE, metric="wall"), Target(2.0, GRAPHED, metric="wall")],
         _slice_of_run,
-        defaults={**TINY_GPT, "steps": 25},
-        standard=[{}],
+        defaults=TINY_GPT | {"steps": 25},
+        tiny=[TINY | {"steps": 1}],
         full=[{"steps": 100}],
-        tiny=[{**FOR_THE_CPU, "steps": 1}],
+        optional=["preset"],
         words=WORDS,
     ),
 ]

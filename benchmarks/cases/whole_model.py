@@ -5,56 +5,53 @@ import functools
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from fusedformer.benchmarks.core.device import Device
-from fusedformer.benchmarks.core.records import Case
-from fusedformer.benchmarks.core.spec import Check, Options, dtype_of
+from fusedformer.benchmarks.core.records import Case, Options
+from fusedformer.benchmarks.core.spec import Accuracy, dtype_of
 from fusedformer.kernels.accuracy import judge
 from fusedformer.transformer.execution import precision
-from fusedformer.transformer.models.encoder_decoder import make_model
-from fusedformer.transformer.models.gpt import GPT, GPTConfig
 from fusedformer.transformer.swap.api import swap
 
 M = TypeVar("M", bound=nn.Module)
 
-WORDS = {"model": ("gpt", "encoder-decoder"), "dtype": ("bf16", "fp32")}
-"""`bf16` is autocast over fp32 weights."""
-
-BASE: Options = {"model": "encoder-decoder", "layers": 6, "width": 512, "heads": 8}
-BASE |= {"vocabulary": 37000, "batch": 400, "length": 64, "dtype": "bf16"}
-LARGE_GPT: Options = {**BASE, "model": "gpt", "width": 384, "heads": 6, "vocabulary": 65}
-LARGE_GPT |= {"batch": 64, "length": 256}
-TINY_GPT: Options = {**LARGE_GPT, "layers": 4, "width": 64, "heads": 4, "batch": 16, "length": 32}
-TINY_GPT |= {"dtype": "fp32"}
-FOR_THE_CPU: Options = {"layers": 1, "width": 32, "heads": 2, "vocabulary": 19}
-FOR_THE_CPU |= {"batch": 2, "length": 8, "dtype": "fp32"}
+MODEL_DTYPES = ("bf16", "fp32")
+TINY: Options = {"layers": 1, "width": 32, "heads": 2, "vocabulary": 19}
+TINY |= {"batch": 2, "length": 8, "dtype": "fp32"}
 
 _BEFORE_RELU = ("feed_forward.w_1.bias", "ffwd.net.0.bias")
 
 
-class Subject(Generic[M]):
-    """A model, built on first use, of which every candidate gets its own copy."""
+class Subject:
+    """A model, built on first use, of which every candidate gets its own copy.
 
-    def __init__(self, case: Case, device: Device, build: Callable[[], M]) -> None:
-        self.device, self._build = device.torch_device, build
+    Its weights are fp32, and a case's 16-bit `dtype` is that of autocast.
+    """
+
+    def __init__(self, case: Case, device: torch.device, build: Callable[[Case], Any]) -> None:
+        width, heads, words = case.sizes("width", "heads", "vocabulary")
+        if width % heads or words < 3:
+            raise ValueError(
+                f"Expected heads to divide width, and a vocabulary of 3 or more, got {case.shape}."
+            )
+        self.device, self._build = device, functools.partial(build, case)
         self.autocast = None if case.word("dtype") == "fp32" else dtype_of(case)
 
     @functools.cached_property
-    def _original(self) -> M:
+    def _original(self) -> Any:
         with self.device:
             return self._build()
 
-    def fresh(self) -> M:
+    def fresh(self) -> Any:
         return copy.deepcopy(self._original)
 
     def precision(self) -> AbstractContextManager[object]:
         return precision(self.device, self.autocast)
 
-    def check(self, form: Callable[[M], Tensor], naive: Callable[[M], Tensor]) -> Check:
+    def check(self, form: Callable[[Any], Tensor], naive: Callable[[Any], Tensor]) -> Accuracy:
         """Judge what `form` makes of a fresh model, and all gradients, with dropout off."""
         (out, gradients), rough, exact = (
             self._evaluate(*pair)
@@ -66,9 +63,9 @@ class Subject(Generic[M]):
         verdicts = [judge("output", out, rough[0], exact[0], terms=terms, dtype=dtype)]
         if len(exact[1]):
             verdicts.append(judge("gradients", gradients, rough[1], exact[1], gradient=True))
-        return Check.worst(verdicts)
+        return Accuracy.worst(verdicts)
 
-    def _evaluate(self, form: Callable[[M], Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def _evaluate(self, form: Callable[[Any], Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         model = self.fresh().eval().to(dtype)
         for name, bias in model.named_parameters():
             # An input that rounding moves across a ReLU's kink changes a gradient by far more than
@@ -87,25 +84,8 @@ class Subject(Generic[M]):
         return out.detach(), torch.cat([gradient.flatten() for gradient in gradients])
 
 
-def reference_model(case: Case, device: Device, dropout: float = 0.0) -> Subject[Any]:
-    layers, width, heads, words, length = case.sizes(
-        "layers", "width", "heads", "vocabulary", "length"
-    )
-    if width % heads or words < 3:
-        raise ValueError(
-            f"Expected heads to divide width, and a vocabulary of 3 or more, got {case.shape}."
-        )
-    if case.word("model") == "gpt":
-        return Subject(
-            case, device, lambda: GPT(GPTConfig(words, length, width, heads, layers, dropout))
-        )
-    return Subject(
-        case, device, lambda: make_model(words, words, layers, width, 4 * width, heads, dropout)
-    )
-
-
-def swapped(model: M) -> M:
-    swap(model, strict=True)
+def swapped(model: M, *, strict: bool = True, **options: Any) -> M:
+    swap(model, strict=strict, **options)
     return model
 
 

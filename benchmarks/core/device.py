@@ -1,24 +1,34 @@
 """The one seam to the hardware: clocks, graph capture, memory counters, the description."""
 
 import contextlib
+import ctypes
 import gc
 import platform
 import subprocess
 import time
 from collections.abc import Callable
-from typing import cast
 
 import torch
 
-from fusedformer.transformer.graphs import CudaRecorder, Step
+from fusedformer.kernels.runtime.torch_compat import spin_device
+from fusedformer.transformer.graphs import GraphCapturer
 
 Call = Callable[[], object]
 
+ASSUMED_LAUNCH_SECONDS = 3.5e-6
+"""What a launch is taken to cost in a real driver. The simulated one returns at once."""
+
+_DEFAULT_POOL = (0, 0)
+
 
 class Device:
-    """Where work is measured. Every device has a wall clock; a GPU has more."""
+    """Where work is measured. Every device has the host's clocks; a GPU has more."""
 
     torch_device: torch.device
+    is_gpu = False
+    simulated = False
+    computes = True
+    """False on a simulator that only counts launches and memory."""
     cache_bytes = 0
     """Inputs are rotated until they are twice this size."""
 
@@ -35,6 +45,14 @@ class Device:
     def device_seconds(self, call: Call) -> float:
         return self.wall_seconds(call)
 
+    def host_seconds(self, call: Call) -> float:
+        """The CPU time that it takes to queue `call`. Other processes do not add to it."""
+        self.synchronize()
+        with _backward_on_this_thread():
+            start = time.thread_time()
+            call()
+            return time.thread_time() - start
+
     def capture(self, call: Call) -> Call:
         """Something that repeats the device work of `call` without its host work."""
         return call
@@ -45,6 +63,7 @@ class Device:
         return None
 
     def held_bytes(self) -> int:
+        """Memory that nothing else can use: live tensors, and all that CUDA graphs reserve."""
         return 0
 
     def release(self) -> None:
@@ -58,60 +77,74 @@ class Device:
         return None
 
     def describe(self) -> dict[str, str]:
-        return {"card": f"none ({platform.machine()} CPU)"}
+        return {"device": f"{platform.machine()} CPU"}
 
 
 class Cpu(Device):
     torch_device = torch.device("cpu")
 
 
-class Meta(Device):
-    """Builds a workload on meta tensors, to see what it would launch."""
-
-    torch_device = torch.device("meta")
-
-
 class Gpu(Device):
     """The current CUDA device."""
+
+    is_gpu = True
 
     def __init__(self) -> None:
         self.torch_device = torch.device("cuda", torch.cuda.current_device())
         self._properties = torch.cuda.get_device_properties(self.torch_device)
-        self.cache_bytes = self._properties.L2_cache_size
+        self.simulated = "simulated" in self._properties.name.lower()
+        if self.simulated:
+            self.computes = bool(torch.ones((), device=self.torch_device))
+        else:
+            self.cache_bytes = self._properties.L2_cache_size
+
+    @staticmethod
+    def is_present() -> bool:
+        return torch.cuda.is_available()
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
 
     def device_seconds(self, call: Call) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        # Keeps the card busy while the host queues the rest, so launch latency is not counted.
-        torch.cuda._sleep(400_000)
+        # Keeps the GPU busy while the host queues the rest, so launch latency is not counted.
+        spin_device(400_000)
         start.record()
         call()
         end.record()
         end.synchronize()
         return float(start.elapsed_time(end)) / 1e3
 
+    def host_seconds(self, call: Call) -> float:
+        if not self.simulated:
+            return super().host_seconds(call)
+        before = simulated_launches()
+        seconds = super().host_seconds(call)
+        return seconds + (simulated_launches() - before) * ASSUMED_LAUNCH_SECONDS
+
     def capture(self, call: Call) -> Call:
-        recorder, step = CudaRecorder(self.torch_device), cast(Step, call)
-        # cuBLAS and cuDNN set up their state per stream, which they cannot do while capturing.
-        recorder.rehearse(step)
-        replay = recorder.record(step)
-
-        def replay_and_hold(owner: Call = call) -> None:
-            """`owner` keeps alive the tensors whose addresses the graph holds."""
-            replay()
-
-        return replay_and_hold
+        capturer = GraphCapturer(self.torch_device)
+        capturer.warm_up(call)
+        return capturer.capture(call)
 
     def peak_bytes(self, call: Call) -> int | None:
+        self._flush_autograd()
         torch.cuda.reset_peak_memory_stats()
-        before = self.held_bytes()
-        call()
+        before = torch.cuda.memory_allocated()
+        with _backward_on_this_thread():
+            call()
         return torch.cuda.max_memory_allocated() - before
 
     def held_bytes(self) -> int:
-        return torch.cuda.memory_allocated()
+        self._flush_autograd()
+        # The allocator counts a graph's temporaries as free, yet lends them to nobody else.
+        idle_in_graphs: int = sum(
+            segment["total_size"] - segment["allocated_size"]
+            for segment in torch.cuda.memory_snapshot()
+            if segment["segment_pool_id"] != _DEFAULT_POOL
+            and segment["device"] == self.torch_device.index
+        )
+        return torch.cuda.memory_allocated() + idle_in_graphs
 
     def release(self) -> None:
         super().release()
@@ -125,15 +158,15 @@ class Gpu(Device):
         return int(clock) if clock.isdigit() else None
 
     def describe(self) -> dict[str, str]:
-        card = self._properties
+        gpu = self._properties
         driver, sm, memory, power = self._query(
             "driver_version", "clocks.max.sm", "clocks.max.memory", "power.limit"
         )
         return {
-            "card": card.name,
-            "architecture": f"sm_{card.major}{card.minor}",
-            "multiprocessors": str(card.multi_processor_count),
-            "memory, GiB": f"{card.total_memory / 2**30:.0f}",
+            "device": gpu.name,
+            "architecture": f"sm_{gpu.major}{gpu.minor}",
+            "multiprocessors": str(gpu.multi_processor_count),
+            "memory, GiB": f"{gpu.total_memory / 2**30:.0f}",
             "highest SM clock, MHz": sm,
             "highest memory clock, MHz": memory,
             "power limit, W": power,
@@ -145,8 +178,17 @@ class Gpu(Device):
             "cudnn": str(torch.backends.cudnn.version()),
         }
 
+    def _flush_autograd(self) -> None:
+        """Make autograd's thread let go of the last gradients, by giving it an empty task.
+
+        It holds them for a moment after `backward` returns, so they would count as held.
+        """
+        with torch.inference_mode(False), torch.enable_grad():
+            empty = torch.empty(0, device=self.torch_device, requires_grad=True)
+            torch.autograd.grad(empty.neg(), empty, empty)
+
     def _query(self, *fields: str) -> list[str]:
-        """Ask nvidia-smi. The card goes by UUID, as `CUDA_VISIBLE_DEVICES` renumbers them."""
+        """Ask nvidia-smi. The GPU goes by UUID, as `CUDA_VISIBLE_DEVICES` renumbers them."""
         command = [
             "nvidia-smi",
             f"--id=GPU-{self._properties.uuid}",
@@ -162,4 +204,17 @@ class Gpu(Device):
 
 
 def current_device() -> Device:
-    return Gpu() if torch.cuda.is_available() else Cpu()
+    return Gpu() if Gpu.is_present() else Cpu()
+
+
+def device_for(torch_device: torch.device) -> Device:
+    return Gpu() if torch_device.type == "cuda" else Cpu()
+
+
+def simulated_launches() -> int:
+    """Kernels, copies and fills so far, as the simulator's stand-in driver counts them."""
+    return ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), "sim_launches").value
+
+
+def _backward_on_this_thread() -> contextlib.AbstractContextManager[None]:
+    return torch.autograd.set_multithreading_enabled(False)

@@ -2,12 +2,14 @@
 
 import platform
 import subprocess
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 
 from fusedformer.benchmarks.core.device import Device
 
 _LIBRARIES = ("fusedformer", "torch", "triton", "transformers", "liger-kernel")
+_SAME_TO_RESUME = ("device", "torch", "triton", "fusedformer", "commit")
 
 
 def describe(device: Device) -> dict[str, str]:
@@ -15,6 +17,11 @@ def describe(device: Device) -> dict[str, str]:
     return (
         device.describe() | {"python": platform.python_version()} | versions | {"commit": _commit()}
     )
+
+
+def identity(environment: Mapping[str, str]) -> dict[str, str | None]:
+    """What must not change between two sittings of one run, for its figures to be alike."""
+    return {name: environment.get(name) for name in _SAME_TO_RESUME}
 
 
 def _version(library: str) -> str:

@@ -7,26 +7,27 @@ from typing import Any, cast
 import torch
 from torch.profiler import DeviceType
 
-from fusedformer.benchmarks.core.device import Call, Device
+from fusedformer.benchmarks.core.device import Call, Device, simulated_launches
 from fusedformer.kernels.runtime.launch import observe_launches
 
 
 def count_launches(step: Call, device: Device) -> int | None:
     """Kernels, copies and fills in one call, those inside graphs included."""
-    if device.torch_device.type != "cuda":
+    if not device.is_gpu:
         return None
-    # Only the card's side, and no trace file: one call of a naive generator has 100,000 launches.
+    if device.simulated:
+        before = simulated_launches()
+        step()
+        return simulated_launches() - before
+    # Only the GPU's side, and no trace file: one call of a naive generator has 100,000 launches.
     device.synchronize()
     profiler = torch.autograd.profiler.profile(use_device="cuda", use_kineto=True, use_cpu=False)
     with profiler:
         step()
         device.synchronize()
     events = cast(Any, profiler.kineto_results).events()
-    # None, not 0, where the profiler is not allowed to see the card.
-    return (
-        sum(e.device_type() == DeviceType.CUDA and not e.is_user_annotation() for e in events)
-        or None
-    )
+    count = sum(e.device_type() == DeviceType.CUDA and not e.is_user_annotation() for e in events)
+    return count or None  # The profiler may not be allowed to see the GPU.
 
 
 @contextlib.contextmanager

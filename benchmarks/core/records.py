@@ -1,33 +1,34 @@
-"""The record of a run, and its JSON file."""
+"""The record of a run: plain data, which can travel to another process or into a file."""
 
-import dataclasses
-import json
-import types
-import typing
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Literal
+from typing import ClassVar, Literal
 
-from fusedformer.kernels.runtime.files import write_atomically
+import torch
 
-FORMAT_VERSION = 1
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+Options = dict[str, int | str]
 
 Stage = Literal["forward", "training"]
 """What one timed call does. `training` is forward plus backward, and for models the update too."""
 
-Role = Literal["ours", "peer", "ceiling"]
+Role = Literal["ours", "peer", "user", "ceiling"]
+"""A `user` is a peer that the user brought along."""
+
 Status = Literal["ok", "wrong", "missing", "refused", "out of memory", "failed"]
 
-Kind = Literal["measurement", "rehearsal", "checks"]
-"""Only a `measurement` was timed on a GPU. A `rehearsal` timed tiny cases on the CPU."""
+Metric = Literal["device", "wall", "host", "memory"]
+
+Kind = Literal["measurement", "simulation", "dry run", "checks"]
+"""Only a `measurement` was timed on a real GPU at real sizes."""
 
 
 @dataclass(frozen=True)
 class Case:
-    """One family at one shape. Holds plain data only, so it can travel to another process."""
+    """One family at one shape."""
 
     family: str
-    options: dict[str, int | str]
+    options: Options
     origin: Literal["suite", "odd", "user"] = "suite"
     """`odd` sizes were drawn from the seed; the tile table was not tuned on them."""
 
@@ -42,8 +43,14 @@ class Case:
     def sizes(self, *names: str) -> list[int]:
         return [int(self.options[name]) for name in names]
 
-    def word(self, name: str) -> str:
-        return str(self.options[name])
+    def size(self, name: str, default: int = 0) -> int:
+        return int(self.options.get(name, default))
+
+    def word(self, name: str, default: str = "") -> str:
+        return str(self.options.get(name, default))
+
+    def changed(self, **options: int | str) -> "Case":
+        return Case(self.family, self.options | options, self.origin)
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,7 @@ class Target:
     against: str | None = None
     """`None` is the fastest of all peers."""
     stage: Stage | Literal["backward"] = "training"
-    metric: Literal["device", "wall", "memory"] = "device"
+    metric: Metric = "device"
 
 
 @dataclass(frozen=True)
@@ -92,14 +99,27 @@ class Measurement:
     """The largest error against float64, as a share of what the accuracy rule allows."""
     device: Timing | None = None
     wall: Timing | None = None
+    host: Timing | None = None
     first_call: float | None = None
     peak_bytes: int | None = None
     launches: int | None = None
+    replaces: str = ""
+    """Of ours: the stock candidate that a user would give up for it."""
+
+    @property
+    def is_peer(self) -> bool:
+        return self.role in ("peer", "user")
+
+    @property
+    def is_problem(self) -> bool:
+        """The user's function need not take every input. What happens to other peers is theirs."""
+        harmless = {"ours": ["ok"], "user": ["ok", "refused"]}
+        return self.role in harmless and self.status not in harmless[self.role]
 
     @property
     def time(self) -> Timing | None:
-        """Device time where there is one; whole models are timed by the wall clock alone."""
-        return self.device or self.wall
+        """By the clock that the family is about."""
+        return self.device or self.wall or self.host
 
 
 @dataclass
@@ -118,14 +138,18 @@ class CaseResult:
         return "training" if "training" in self.work else "forward"
 
     @property
+    def metric(self) -> Metric:
+        return self.targets[0].metric if self.targets else "device"
+
+    @property
     def problems(self) -> list[str]:
-        """What makes the command exit non-zero. Nothing that happens to a peer does."""
-        ours = [
+        """What makes the command exit with 1."""
+        found = [
             f"{row.candidate}, {row.stage}: {row.status}. {''.join(row.notes[-1:])}".strip()
             for row in self.measurements
-            if row.role == "ours" and row.status != "ok"
+            if row.is_problem
         ]
-        return [self.failure] if self.failure else ours
+        return [self.failure] if self.failure else found
 
 
 @dataclass(frozen=True)
@@ -137,7 +161,9 @@ class Ceilings:
 
 
 @dataclass
-class Run:
+class BenchRun:
+    __pydantic_config__: ClassVar[dict[str, object]] = {"strict": True, "extra": "forbid"}
+
     kind: Kind
     name: str
     command: str
@@ -149,6 +175,8 @@ class Run:
     """The kernel family that was forced, if any."""
     brief: bool = False
     """Whether the candidates that need `torch.compile` were left out."""
+    peers: list[str] = field(default_factory=list)
+    """The user's functions, as `--peer` names them."""
     ceilings: Ceilings | None = None
     results: list[CaseResult] = field(default_factory=list)
 
@@ -157,59 +185,11 @@ class Run:
         done = {result.case.key for result in self.results}
         return [case for case in self.plan if case.key not in done]
 
+    @property
+    def in_planned_order(self) -> list[CaseResult]:
+        order = {case.key: index for index, case in enumerate(self.plan)}
+        return sorted(self.results, key=lambda result: order.get(result.case.key, len(order)))
 
-def check_destination(run: Run, path: Path) -> None:
-    if run.kind != "measurement" and "/benchmarks/results/" in path.resolve().as_posix():
-        raise ValueError(
-            f"{path.parent} holds only results measured on a GPU, and this run was not. "
-            "Choose another folder with --output."
-        )
-
-
-def save(run: Run, path: Path) -> None:
-    check_destination(run, path)
-    document = {"format_version": FORMAT_VERSION, **dataclasses.asdict(run)}
-    write_atomically(path, json.dumps(document, indent=1) + "\n")
-
-
-def load(path: Path) -> Run:
-    try:
-        document = json.loads(path.read_text(encoding="utf-8"))
-        version = document.pop("format_version") if isinstance(document, dict) else None
-        if version != FORMAT_VERSION:
-            raise ValueError(f"expected format version {FORMAT_VERSION}, found {version!r}")
-        run: Run = _decode(Run, document)
-    except (ValueError, TypeError, KeyError) as error:
-        reason = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise ValueError(
-            f"{path} is not a readable results file ({reason}). "
-            "Give a .json file written by `fusedformer bench`."
-        ) from error
-    return run
-
-
-def _decode(kind: Any, value: Any) -> Any:
-    """Rebuild a value of the annotated type `kind` from JSON, checking it on the way."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        for option in arguments:
-            try:
-                return _decode(option, value)
-            except TypeError:
-                continue
-    elif origin is Literal:
-        if value in arguments:
-            return value
-    elif origin is list:
-        if isinstance(value, list):
-            return [_decode(arguments[0], item) for item in value]
-    elif origin is dict:
-        if isinstance(value, dict):
-            return {_decode(arguments[0], k): _decode(arguments[1], v) for k, v in value.items()}
-    elif isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        if isinstance(value, dict):
-            hints = typing.get_type_hints(kind)
-            return kind(**{name: _decode(hint, value[name]) for name, hint in hints.items()})
-    elif isinstance(value, int | float if kind is float else kind):
-        return value
-    raise TypeError(f"expected {getattr(kind, '__name__', kind)}, found {value!r:.40}")
+    @property
+    def has_problems(self) -> bool:
+        return any(result.problems for result in self.results)

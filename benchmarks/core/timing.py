@@ -1,28 +1,36 @@
 """Timers, and sampling several of them in turn."""
 
+import functools
+import itertools
 import math
 import statistics
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
-from fusedformer.benchmarks.core.device import Device
-from fusedformer.benchmarks.core.records import Ceilings, Timing
+from fusedformer.benchmarks.core.device import Call, Device, device_for
+from fusedformer.benchmarks.core.records import DTYPES, Ceilings, Timing
 
 Key = TypeVar("Key", bound=Hashable)
-
-Step = Callable[[int], object]
-"""One call of a candidate. The argument counts the calls, and so picks the set of inputs."""
+Move = Callable[[Tensor, Tensor], object]
 
 Timer = Callable[[], float]
 """Takes one sample: seconds per call."""
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+COPIES: dict[str, Move] = {
+    "copy (memcpy)": lambda source, target: target.copy_(source),
+    "copy (kernel)": lambda source, target: torch.neg(source, out=target),
+}
+"""GPUs differ on which is the faster."""
 
 # A graph of this many calls hides its own launch; a larger one only takes longer to capture.
 _MOST_CAPTURED_CALLS = 32
+# More calls than this could fill the launch queue, and the host would spin while it waits.
+_MOST_QUEUED_CALLS = 64
+_HOST_TRIES = 4
 
 
 @dataclass(frozen=True)
@@ -35,26 +43,34 @@ class Effort:
     seconds: float = 0.4
 
 
-REHEARSAL = Effort(sample_seconds=0.0, least=2, most=2)
+LEAST_EFFORT = Effort(sample_seconds=0.0, least=2, most=2)
+"""For runs whose times mean nothing."""
 
 
-def wall_timer(device: Device, step: Step, rotation: int, effort: Effort) -> Timer:
+def wall_timer(device: Device, step: Call, rotation: int, effort: Effort) -> Timer:
     """Eager calls back to back, with one synchronisation after the last."""
     calls = _calls(device, step, rotation, effort)
-    loop = _loop(step, calls)
+    loop = repeated(step, calls)
     return lambda: device.wall_seconds(loop) / calls
 
 
 def device_timer(
-    device: Device, step: Step, rotation: int, effort: Effort, *, capture: bool = True
+    device: Device, step: Call, rotation: int, effort: Effort, *, capture: bool = True
 ) -> Timer:
     """Replays of one graph that goes through every set of inputs."""
     calls = _calls(device, step, rotation, effort, _MOST_CAPTURED_CALLS)
-    loop = device.capture(_loop(step, calls)) if capture else _loop(step, calls)
+    loop = device.capture(repeated(step, calls)) if capture else repeated(step, calls)
     loop()  # The first replay uploads the graph.
     replays = max(1, round(effort.sample_seconds / device.device_seconds(loop)))
-    repeated = _loop(lambda _: loop(), replays)
-    return lambda: device.device_seconds(repeated) / (calls * replays)
+    return lambda: device.device_seconds(repeated(loop, replays)) / (calls * replays)
+
+
+def host_timer(device: Device, step: Call, rotation: int, effort: Effort) -> Timer:
+    """The best of a few loops, which leaves out those that met a compiler or the collector."""
+    calls = _calls(device, step, rotation, effort, _MOST_QUEUED_CALLS)
+    loop = repeated(step, calls)
+    tries = _HOST_TRIES if effort.sample_seconds else 1
+    return lambda: min(device.host_seconds(loop) for _ in range(tries)) / calls
 
 
 def interleave(
@@ -67,7 +83,7 @@ def interleave(
     samples: dict[Key, list[float]] = {key: [] for key in timers}
     for turn in range(effort.most):
         keys = list(samples)
-        # Nobody always follows the same neighbour, who may have heated the card.
+        # Nobody always follows the same neighbour, who may have heated the GPU.
         for key in keys if turn % 2 == 0 else reversed(keys):
             if turn >= effort.least and sum(samples[key]) > effort.seconds:
                 continue
@@ -84,61 +100,57 @@ def summarise(samples: list[float]) -> Timing:
     return Timing(median, (high - low) / median, len(samples))
 
 
-def rotation_for(device: Device, input_bytes: int) -> int:
-    """How many sets of inputs it takes for none to be still in L2 when its turn comes again."""
-    return min(max(1, math.ceil(2 * device.cache_bytes / input_bytes)), _MOST_CAPTURED_CALLS)
+def repeated(step: Call, calls: int) -> Call:
+    def loop() -> None:
+        for _ in range(calls):
+            step()
+
+    return loop
 
 
-def copy_steps(device: Device, moved_bytes: int) -> dict[str, Callable[[], Step]]:
-    """Two ways to read half of `moved_bytes` and write the other half; cards differ on the best."""
+def in_turn(steps: Iterable[Call]) -> Call:
+    """A step that takes the next of `steps` on each call, round and round."""
+    turns = itertools.cycle(list(steps))
+    return lambda: next(turns)()
 
-    def start(move: Callable[[torch.Tensor, torch.Tensor], object]) -> Step:
-        size, sets = max(1, moved_bytes // 8), rotation_for(device, max(1, moved_bytes // 2))
-        pairs = [
-            (
-                torch.randn(size, device=device.torch_device),
-                torch.empty(size, device=device.torch_device),
-            )
-            for _ in range(sets)
-        ]
-        return lambda call: move(*pairs[call % sets])
 
-    return {
-        "copy (memcpy)": lambda: start(lambda source, target: target.copy_(source)),
-        "copy (kernel)": lambda: start(lambda source, target: torch.neg(source, out=target)),
-    }
+def rotation_for(device: torch.device, moved_bytes: int) -> int:
+    """How many sets of tensors it takes for none to be still in L2 when its turn comes again."""
+    # Up to half of what moves is output, whose memory every call reuses.
+    sets = math.ceil(4 * device_for(device).cache_bytes / max(1, moved_bytes))
+    return min(max(1, sets), _MOST_CAPTURED_CALLS)
+
+
+def copy_step(move: Move, moved_bytes: int, device: torch.device) -> Call:
+    """Reads half of `moved_bytes` and writes the other half."""
+    size = max(1, moved_bytes // 8)
+    return in_turn(
+        functools.partial(move, torch.randn(size, device=device), torch.empty(size, device=device))
+        for _ in range(rotation_for(device, moved_bytes))
+    )
 
 
 def measure_ceilings(device: Device, effort: Effort) -> Ceilings:
-    """What this card does at best, right now, on a large GEMM and a large copy."""
-    size, moved = (8192, 2**30) if device.torch_device.type == "cuda" else (32, 2**16)
+    """What this GPU does at best, right now, on a large GEMM and a large copy."""
+    size, moved = (32, 2**16) if effort == LEAST_EFFORT else (8192, 2**30)
 
-    def gemm(dtype: torch.dtype) -> Step:
+    def gemm(dtype: torch.dtype) -> Call:
         left, right, out = torch.randn(3, size, size, device=device.torch_device, dtype=dtype)
-        return lambda _: torch.matmul(left, right.T, out=out)
+        return lambda: torch.matmul(left, right.T, out=out)
 
-    copies = {name: start() for name, start in copy_steps(device, moved).items()}
-    steps = {name: gemm(dtype) for name, dtype in DTYPES.items()} | copies
+    steps = {name: gemm(dtype) for name, dtype in DTYPES.items()}
+    steps |= {name: copy_step(move, moved, device.torch_device) for name, move in COPIES.items()}
     for step in steps.values():
-        step(0)
-    times = interleave(
-        {k: device_timer(device, step, 1, effort) for k, step in steps.items()}, effort
-    )
+        step()
+    timers = {name: device_timer(device, step, 1, effort) for name, step in steps.items()}
+    times = interleave(timers, effort)
     return Ceilings(
         gemm_flops={name: 2 * size**3 / times[name].median for name in DTYPES},
-        copy_bytes=moved / min(times[name].median for name in copies),
+        copy_bytes=moved / min(times[name].median for name in COPIES),
     )
 
 
-def _calls(device: Device, step: Step, rotation: int, effort: Effort, most: int = 1000) -> int:
+def _calls(device: Device, step: Call, rotation: int, effort: Effort, most: int = 1000) -> int:
     """Whole turns of the rotation that fill about one sample."""
-    turn = device.wall_seconds(_loop(step, rotation))
+    turn = device.wall_seconds(repeated(step, rotation))
     return rotation * max(1, min(round(effort.sample_seconds / turn), most // rotation))
-
-
-def _loop(step: Step, calls: int) -> Callable[[], None]:
-    def loop() -> None:
-        for call in range(calls):
-            step(call)
-
-    return loop

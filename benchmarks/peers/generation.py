@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fusedformer.benchmarks.cases.ops import compiled
+from fusedformer.benchmarks.peers.compiler import compiled
 from fusedformer.benchmarks.peers.models import with_sdpa
 from fusedformer.transformer.execution import device_of, precision
 from fusedformer.transformer.generation.loop import Choose, extend

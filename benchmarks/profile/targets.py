@@ -10,21 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from fusedformer.benchmarks.cases.suite import FAMILIES
-from fusedformer.benchmarks.cases.training import task_for
+from fusedformer.benchmarks.cases.reference import built_in
 from fusedformer.benchmarks.core.device import Call, Device
-from fusedformer.benchmarks.core.spec import Options
 
-_BUILT_IN = {"gpt": "M2", "encoder-decoder": "M1"}
-_ON_THE_CPU: Options = {"layers": 2, "width": 128, "heads": 4, "vocabulary": 65}
-_ON_THE_CPU |= {"batch": 8, "length": 32, "dtype": "fp32"}
 _CONTRACT = "Return (model, inputs), with inputs a tensor, a tuple or a dict; or (model, step)."
 
 
 def load(target: str, device: Device) -> tuple[nn.Module, Call]:
-    if target in _BUILT_IN:
-        return _built_in(_BUILT_IN[target], device)
-    made = _find_factory(target)()
+    if target in ("gpt", "encoder-decoder"):
+        model, forward = built_in(target, device.torch_device, small=not device.is_gpu)
+        return model, _forward_and_backward(model, forward)
+    made = find_function(target)()
     if not (isinstance(made, tuple) and len(made) == 2 and isinstance(made[0], nn.Module)):
         raise ValueError(f"{target} returned {type(made).__name__}. {_CONTRACT}")
     model, inputs = made
@@ -38,23 +34,7 @@ def load(target: str, device: Device) -> tuple[nn.Module, Call]:
     raise ValueError(f"{target} returned inputs of type {type(inputs).__name__}. {_CONTRACT}")
 
 
-def _built_in(family_id: str, device: Device) -> tuple[nn.Module, Call]:
-    family = FAMILIES[family_id]
-    case = family.case(
-        family.quick[0] | ({} if device.torch_device.type == "cuda" else _ON_THE_CPU)
-    )
-    task = task_for(case, device)
-    model, batch = task.subject.fresh(), [x.to(device.torch_device) for x in task.batches[0]]
-    loss = task.naive_loss(model)
-
-    def forward() -> Any:
-        with task.subject.precision():
-            return loss(*batch)
-
-    return model, _forward_and_backward(model, forward)
-
-
-def _find_factory(target: str) -> Callable[[], Any]:
+def find_function(target: str) -> Callable[[], Any]:
     module_name, _, name = target.partition(":")
     if not (all(part.isidentifier() for part in module_name.split(".")) and name):
         raise ValueError(

@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fusedformer.benchmarks.core.records import CaseResult, Measurement, Run
-from fusedformer.benchmarks.core.verdicts import STAGE_NAMES
+from fusedformer.benchmarks.core.records import BenchRun, CaseResult, Measurement
+from fusedformer.benchmarks.core.standings import STAGE_NAMES
 from fusedformer.benchmarks.report import units
 from fusedformer.benchmarks.report.document import Cell, Part, Table, Tone
-from fusedformer.benchmarks.report.tables import REHEARSAL
 
 # The spread within a run understates the spread between runs, and most of all for host time.
 _WALL_FACTOR = 3
@@ -31,25 +30,26 @@ class Change:
         return self.ours and self.factor > 1
 
 
-def changes(before: Run, after: Run, threshold: float) -> list[Change]:
+def changes(before: BenchRun, after: BenchRun, threshold: float) -> list[Change]:
     """Ours first, the worst first. A change must exceed `threshold` and both spreads together."""
-    if before.kind != after.kind:
-        raise ValueError(
-            f"Cannot compare a {before.kind} with a {after.kind}. Give two runs made on a GPU."
-        )
+    for order, run in (("first", before), ("second", after)):
+        if run.kind != "measurement":
+            raise ValueError(
+                f"The {order} run is a {run.kind}, whose times say nothing about the kernels. "
+                "Give two runs that were measured on a GPU."
+            )
     old = {result.case.key: result for result in before.results}
     pairs = [(old[new.case.key], new) for new in after.results if new.case.key in old]
     if not pairs:
         raise ValueError(
-            "The two runs have no case in common. Run the same families with the same --seed."
+            "The two runs have no case in common. BenchRun the same families with the same --seed."
         )
     found = [change for pair in pairs for change in _case_changes(*pair, threshold)]
     return sorted(found, key=lambda change: (not change.ours, -change.factor))
 
 
-def describe(before: Run, after: Run, found: list[Change]) -> list[Part]:
-    parts: list[Part] = [REHEARSAL] if after.kind == "rehearsal" else []
-    parts += [
+def describe(before: BenchRun, after: BenchRun, found: list[Change]) -> list[Part]:
+    parts: list[Part] = [
         f"{name}: {before.environment.get(name, 'unknown')}, then {value}"
         for name, value in after.environment.items()
         if before.environment.get(name) != value
@@ -99,6 +99,7 @@ def _row_changes(
     for what, was, now, least in (
         ("device time", old.device, new.device, threshold),
         ("wall time", old.wall, new.wall, wall_threshold),
+        ("host time", old.host, new.host, threshold * _WALL_FACTOR),
     ):
         if was and now and _beyond(now.median / was.median, max(least, was.spread + now.spread)):
             yield (

@@ -2,22 +2,21 @@
 
 from pathlib import Path
 
-from fusedformer.benchmarks.core.records import Run, check_destination
+from fusedformer.benchmarks.core.records import BenchRun
+from fusedformer.benchmarks.core.storage import check_destination
 from fusedformer.benchmarks.report import document, plots, tables
 from fusedformer.kernels.runtime.files import write_atomically
 
 
-def write_reports(run: Run, results_file: Path) -> list[Path]:
+def write_reports(run: BenchRun, results_file: Path) -> list[Path]:
     check_destination(run, results_file)
-    order = {case.key: index for index, case in enumerate(run.plan)}
-    results = sorted(run.results, key=lambda result: order.get(result.case.key, len(order)))
     parts = [
         *tables.summary(run),
         *plots.pictures(run),
         tables.setting(run),
         tables.CONVENTIONS,
-        *(tables.details(run, result) for result in results),
-        *tables.every_verdict(run),
+        *(tables.details(run, result) for result in run.in_planned_order),
+        *tables.every_standing(run),
     ]
     forms = {".md": document.markdown, ".html": document.web_page}
     for suffix, render in forms.items():

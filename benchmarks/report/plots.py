@@ -1,61 +1,50 @@
 """The figures of the HTML report."""
 
-import io
 import itertools
 import math
 import statistics
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from fusedformer.benchmarks.core.records import CaseResult, Measurement, Run
+from fusedformer.benchmarks.core.records import BenchRun, CaseResult, Measurement
 from fusedformer.benchmarks.core.spec import NAIVE, OURS
-from fusedformer.benchmarks.core.verdicts import fastest_peer
+from fusedformer.benchmarks.core.standings import STAGE_NAMES, fastest_peer
+from fusedformer.benchmarks.report import figures, units
 from fusedformer.benchmarks.report.document import Picture, printable
+from fusedformer.benchmarks.report.figures import NAIVE_COLOUR, OUR_COLOUR, PEER_COLOUR
 
-_OUR_COLOUR, _PEER_COLOUR, _NAIVE_COLOUR = "#0b5cad", "#e08214", "#9aa0a6"
 _PALETTE = [
     *("#8c6d31", "#b2df8a", "#e08214", "#1b9e77", "#d7191c", "#7b3294", "#f781bf"),
     *("#17becf", "#111111", "#bcbd22", "#fdbf6f", "#cab2d6", "#67001f"),
 ]
-_MARKERS = "os^vD<>PX"
-_SINGLES = "single shapes"
-_STYLE = {
-    "font.size": 9,
-    "text.parse_math": False,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "grid.color": "#eceff1",
-    "legend.frameon": False,
-}
+_MARKERS = "os^vD<>PX*hpd"
+_USER_COLOUR = "#7b3294"
 # These set how much work a case is; cases that agree in all other options share a curve.
 _SIZES = ("batch", "heads", "length", "rows", "width")
 _PLAIN = FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1 else f"{value:g}")
 
 
-def pictures(run: Run) -> Iterator[Picture]:
+def pictures(run: BenchRun) -> list[Picture]:
     """Each plot that the run has figures for."""
     plots = {
-        "Throughput against length": _throughput,
+        "Throughput against length": _sweeps,
+        "Single shapes": _single_shapes,
         "Peak memory": _memory,
         "Roofline": _roofline,
     }
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        for title, plot in plots.items():
-            if figure := plot(run):
-                if run.kind != "measurement":
-                    figure.suptitle("Rehearsal on a CPU: not a measurement", color="#b3261e")
-                svg = io.BytesIO()
-                figure.savefig(svg, format="svg", metadata={"Date": None})
-                yield Picture(title, svg.getvalue())
+    warning = "" if run.kind == "measurement" else f"A {run.kind}: not a measurement"
+    with figures.styled():
+        drawn = {title: plot(run) for title, plot in plots.items()}
+        return [
+            figures.picture(title, figure, warning) for title, figure in drawn.items() if figure
+        ]
 
 
 def _timed(result: CaseResult) -> dict[str, Measurement]:
@@ -74,21 +63,18 @@ def _logarithmic(axes: Axes, sides: str, base: int = 10) -> None:
         getattr(axes, f"{side}axis").set_minor_formatter(NullFormatter())
 
 
-def _panels(run: Run) -> dict[tuple[str, str], list[CaseResult]]:
-    """By family and variant for each sweep over sizes; a family's other cases share one panel."""
-    variants: dict[tuple[str, str], list[CaseResult]] = defaultdict(list)
-    for result in run.results:
-        if any(row.device for row in _timed(result).values()) and result.case.family != "H1":
-            variant = " ".join(
+def _by_variant(run: BenchRun) -> dict[str, list[CaseResult]]:
+    """The cases of each sweep: those of one family that differ only in their sizes."""
+    variants: dict[str, list[CaseResult]] = defaultdict(list)
+    for result in run.in_planned_order:
+        if result.metric == "device" and _timed(result):
+            words = [
                 f"{name}={value}" if isinstance(value, int) else value
                 for name, value in result.case.options.items()
                 if name not in _SIZES and value != "op"
-            )
-            variants[result.case.family, variant].append(result)
-    panels: dict[tuple[str, str], list[CaseResult]] = defaultdict(list)
-    for (family, variant), results in sorted(variants.items()):
-        panels[family, variant if len(_curve(results)) > 1 else _SINGLES] += results
-    return dict(sorted(panels.items()))
+            ]
+            variants[" ".join([f"{result.case.family}:", *words])].append(result)
+    return {name: results for name, results in variants.items() if len(_curve(results)) > 1}
 
 
 def _across(result: CaseResult) -> tuple[str, int]:
@@ -107,9 +93,7 @@ def _curve(results: list[CaseResult]) -> list[CaseResult]:
     return [regular[size] for size in sorted(regular)]
 
 
-def _draw_panel(
-    axes: Axes, results: list[CaseResult], joined: bool, colours: dict[str, Any]
-) -> None:
+def _draw_sweep(axes: Axes, results: list[CaseResult], colours: dict[str, Any]) -> None:
     # Decoding has FLOPs, but its target speaks of bandwidth.
     training = results[0].last_stage == "training"
     in_flops = training and results[0].work["training"].flops > 0
@@ -121,16 +105,16 @@ def _draw_panel(
                 amount = work.flops / 1e12 if in_flops else work.bytes / 1e9
                 yield _across(result)[1], _rate(row, amount)
 
-    curve = _curve(results) if joined else []
+    curve = _curve(results)
     rows = (row for result in results for row in _timed(result).values())
-    for name in {row.candidate: row for row in rows if row.candidate == OURS or row.role == "peer"}:
+    for name in {row.candidate: row for row in rows if row.candidate == OURS or row.is_peer}:
         colour = colours.setdefault(name, _PALETTE[len(colours) % len(_PALETTE)])
         ours = name == OURS
         style: dict[str, Any] = {"c": colour, "ms": 4 + ours, "zorder": 2 + ours, "lw": 1.1 + ours}
         if joinable := list(points(name, curve)):
             axes.plot(*zip(*joinable, strict=True), "o-", **style)
         if others := list(points(name, [result for result in results if result not in curve])):
-            axes.plot(*zip(*others, strict=True), "o", mfc="none" if joined else colour, **style)
+            axes.plot(*zip(*others, strict=True), "o", mfc="none", **style)
     _logarithmic(axes, "x", base=2)
     sizes = [_across(result)[1] for result in results]
     axes.set(
@@ -144,53 +128,104 @@ def _draw_panel(
     )
 
 
-def _throughput(run: Run) -> Figure | None:
-    panels = _panels(run)
-    if not panels:
+def _sweeps(run: BenchRun) -> Figure | None:
+    sweeps = _by_variant(run)
+    if not sweeps:
         return None
-    columns = min(4, len(panels))
-    rows = math.ceil(len(panels) / columns)
+    columns = min(4, len(sweeps))
+    rows = math.ceil(len(sweeps) / columns)
     figure = Figure(figsize=(max(3.2 * columns, 9), 2.4 * rows + 0.8), layout="constrained")
-    colours: dict[str, Any] = {OURS: _OUR_COLOUR, NAIVE: _NAIVE_COLOUR}
-    for index, ((family, variant), results) in enumerate(panels.items()):
+    colours: dict[str, Any] = {OURS: OUR_COLOUR, NAIVE: NAIVE_COLOUR}
+    for index, (variant, results) in enumerate(sweeps.items()):
         axes = figure.add_subplot(rows, columns, index + 1)
-        axes.set_title(printable(f"{family}  {variant}"), loc="left", fontsize=9)
-        _draw_panel(axes, results, variant != _SINGLES, colours)
+        axes.set_title(_wrapped(variant, 44), loc="left", fontsize=9)
+        _draw_sweep(axes, results, colours)
     keys = [Line2D([], [], c=c, marker="o", label=printable(name)) for name, c in colours.items()]
     keys.append(Line2D([], [], c="#555", marker="o", mfc="none", lw=0, label="odd or small size"))
     figure.legend(handles=keys, loc="outside lower center", ncols=5)
     return figure
 
 
-def _memory(run: Run) -> Figure | None:
-    series = {OURS: _OUR_COLOUR, "fastest peer": _PEER_COLOUR, NAIVE: _NAIVE_COLOUR}
-    cases: dict[str, list[float]] = {}
-    for result in run.results:
-        timed = _timed(result)
-        rows = timed.get(OURS), fastest_peer(result, result.last_stage), timed.get(NAIVE)
-        if rows[0] and rows[0].peak_bytes:
-            cases[printable(result.case.key)] = [
-                row.peak_bytes / 2**20 if row and row.peak_bytes else math.nan for row in rows
-            ]
+def _single_shapes(run: BenchRun) -> Figure | None:
+    """A bar for each candidate, in each case that is part of no sweep."""
+    swept = {result.case.key for results in _by_variant(run).values() for result in results}
+    singles = [r for r in run.in_planned_order if _timed(r) and r.case.key not in swept]
+    if not singles:
+        return None
+    columns = min(3, len(singles))
+    lines = [singles[first : first + columns] for first in range(0, len(singles), columns)]
+    heights = [0.2 * max(len(_timed(result)) for result in line) + 0.2 for line in lines]
+    size = max(4.3 * columns, 7), sum(heights) + 0.95 * len(lines) + 0.3
+    figure = Figure(figsize=size, layout="constrained")
+    grid = figure.add_gridspec(len(lines), columns, height_ratios=heights)
+    for index, result in enumerate(singles):
+        _draw_bars(figure.add_subplot(grid[index]), result)
+    return figure
+
+
+def _draw_bars(axes: Axes, result: CaseResult) -> None:
+    rows = _timed(result)
+    seconds = {name: row.time.median for name, row in rows.items() if row.time}
+    names = sorted(seconds, key=seconds.__getitem__)
+    by_role = {"ours": OUR_COLOUR, "peer": PEER_COLOUR, "user": _USER_COLOUR}
+    bars = axes.barh(
+        [printable(name)[-28:] for name in names],
+        [seconds[names[0]] / seconds[name] for name in names],
+        color=[by_role.get(rows[name].role, NAIVE_COLOUR) for name in names],
+    )
+    axes.bar_label(bars, [units.seconds(seconds[name]) for name in names], padding=3, fontsize=8)
+    axes.set_title(_wrapped(result.case.key, 44), loc="left", fontsize=8)
+    axes.set(xlim=(0, 1.3), xticks=[0, 0.5, 1], ylim=(len(names) - 0.4, -0.6))
+    axes.set_xlabel(f"speed, of the fastest ({STAGE_NAMES[result.last_stage]})", fontsize=8)
+    axes.grid(False, axis="y")
+
+
+def _wrapped(title: str, width: int) -> str:
+    return textwrap.fill(printable(title), width)
+
+
+def _memory(run: BenchRun) -> Figure | None:
+    series = {OURS: OUR_COLOUR, "leanest peer": PEER_COLOUR, "naive or stock": NAIVE_COLOUR}
+    cases = {
+        result.case.key: peaks
+        for result in run.in_planned_order
+        if result.metric != "host" and (peaks := _peaks(result))
+    }
     if not cases:
         return None
-    figure = Figure(figsize=(12.8, 0.22 * len(cases) + 1.2), layout="constrained")
+    figure = Figure(figsize=(12.8, 0.45 * len(cases) + 1.3), layout="constrained")
     axes = figure.add_subplot()
     for index, (name, colour) in enumerate(series.items()):
-        peaks = [case[index] for case in cases.values()]
-        # Ours is the smallest mark and on top, so that a tie shows all who are in it.
-        axes.scatter(peaks, list(cases), s=25 + 35 * index, c=colour, label=name, zorder=5 - index)
-    _logarithmic(axes, "x")
-    axes.set(xlabel="MiB (ops: beyond their inputs)", ylim=(len(cases) - 0.4, -0.6))
+        places = [place + (index - 1) * 0.27 for place in range(len(cases))]
+        shares = [peaks[index] / max(peaks) for peaks in cases.values()]
+        labels = [units.size(peaks[index] or None) for peaks in cases.values()]
+        bars = axes.barh(places, shares, 0.27, color=colour, label=name)
+        axes.bar_label(bars, labels, padding=3, fontsize=7)
+    axes.set_yticks(range(len(cases)), [_wrapped(key, 72) for key in cases], fontsize=8)
+    axes.set(xlabel="share of the largest (ops: beyond their inputs)", xlim=(0, 1.1))
+    axes.set_ylim(len(cases) - 0.4, -0.6)
+    axes.grid(False, axis="y")
     figure.legend(loc="outside lower center", ncols=3)
     return figure
 
 
-def _roofline(run: Run) -> Figure | None:
+def _peaks(result: CaseResult) -> list[int]:
+    """Of ours, of the leanest peer and of the baseline; 0 for one that is absent."""
+    rows = {row.candidate: row for row in result.measurements if row.stage == result.last_stage}
+    peaks = {name: cost for name, row in rows.items() if (cost := row.peak_bytes)}
+    if OURS not in peaks:
+        return []
+    leanest = min((peak for name, peak in peaks.items() if rows[name].is_peer), default=0)
+    return [peaks[OURS], leanest, peaks.get(NAIVE, peaks.get(rows[OURS].replaces, 0))]
+
+
+def _roofline(run: BenchRun) -> Figure | None:
     counted = [
         (result, work)
         for result in run.results
-        if OURS in _timed(result) and (work := result.work[result.last_stage]).flops
+        if OURS in _timed(result)
+        and result.metric == "device"
+        and (work := result.work[result.last_stage]).flops
     ]
     if not counted or run.ceilings is None:
         return None
@@ -201,11 +236,11 @@ def _roofline(run: Run) -> Figure | None:
     for (result, work), intensity in zip(counted, intensities, strict=True):
         ours, marker = _rate(_timed(result)[OURS], work.flops) / 1e12, markers[result.case.family]
         axes.plot(
-            intensity, ours, marker, c=_OUR_COLOUR, zorder=3, label=printable(result.case.family)
+            intensity, ours, marker, c=OUR_COLOUR, zorder=3, label=printable(result.case.family)
         )
         if peer := fastest_peer(result, result.last_stage):
             theirs = _rate(peer, work.flops) / 1e12
-            axes.plot(intensity, theirs, marker, c=_PEER_COLOUR, ms=4)
+            axes.plot(intensity, theirs, marker, c=PEER_COLOUR, ms=4)
             axes.plot([intensity] * 2, [ours, theirs], c="#cfd8dc", lw=0.8, zorder=1)
     copy = run.ceilings.copy_bytes
     dtypes = sorted({result.case.word("dtype") for result, _ in counted})
@@ -217,11 +252,10 @@ def _roofline(run: Run) -> Figure | None:
     _logarithmic(axes, "xy")
     axes.set(xlabel="FLOPs per byte that must move", ylabel="TFLOP/s")
     legend = {label: line for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
-    axes.legend(
+    figure.legend(
         legend.values(),
         legend,
-        loc="lower right",
-        ncols=2,
-        title="Blue: fusedformer. Orange: the fastest peer.",
+        loc="outside right center",
+        title="Blue: fusedformer\nOrange: the fastest peer",
     )
     return figure

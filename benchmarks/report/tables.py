@@ -2,102 +2,131 @@
 
 from collections import Counter, defaultdict
 
-from fusedformer.benchmarks.cases.suite import FAMILIES
-from fusedformer.benchmarks.core.records import Case, CaseResult, Measurement, Run, Work
+from fusedformer.benchmarks.core.records import BenchRun, Case, CaseResult, Kind, Measurement, Work
 from fusedformer.benchmarks.core.spec import NAIVE, OURS, Family
-from fusedformer.benchmarks.core.verdicts import (
+from fusedformer.benchmarks.core.standings import (
     STAGE_NAMES,
-    Verdict,
+    Standing,
     describe,
     fastest_peer,
     worst_first,
 )
-from fusedformer.benchmarks.report import units
+from fusedformer.benchmarks.report import side_by_side, units
 from fusedformer.benchmarks.report.document import Cell, Part, Table, Tone
 
-REHEARSAL = (
-    "REHEARSAL ON A CPU: tiny sizes, timed on the PyTorch path. These times say nothing about "
-    "the kernels, and no target is judged."
-)
+DISCLAIMERS: dict[Kind, str] = {
+    "dry run": "DRY RUN: tiny sizes, and without a GPU the PyTorch path. These times say nothing "
+    "about the kernels, and no target is judged.",
+    "simulation": "SIMULATED GPU: device and wall times are made up, and no target is judged. If "
+    "it computes no values, nothing is checked either.",
+}
 CONVENTIONS = (
     "Device time is one call within a replayed CUDA graph, on inputs rotated past L2; wall time is "
-    "one eager call. Times are medians, and ± is the interquartile range. 'vs peer' is the "
-    "speed-up over the fastest peer. FLOPs count visible scores only: 4 x head dim each forward, "
-    "10 x backward. Error is the largest error against float64, as a share of what the accuracy "
-    "rule allows."
+    "one eager call; host time is the CPU time that queues it. Times are medians, and ± is the "
+    "interquartile range. 'vs peer' is the speed-up over the fastest peer. FLOPs count visible "
+    "scores only: 4 x head dim each forward, 10 x backward. Error is the largest error against "
+    "float64, as a share of what the accuracy rule allows."
 )
 _WORST_GAPS = 15
+_FIGURE_OF_METRIC = {"device": 0, "wall": 1, "host": 2, "memory": 5}
 _ORIGINS = {"suite": "", "odd": " (odd size)", "user": " (your shape)"}
 _OUTCOME_TONES: dict[str, Tone] = {"met": "good", "MISSED": "bad", "not judged": "faint"}
 
 
-def title(run: Run) -> str:
-    words = {"measurement": "benchmarks", "rehearsal": "rehearsal", "checks": "checks"}
-    return f"fusedformer {words[run.kind]}" + (f": {run.name}" if run.name else "")
+def title(run: BenchRun) -> str:
+    what = "benchmarks" if run.kind == "measurement" else run.kind
+    return f"fusedformer {what}" + (f": {run.name}" if run.name else "")
+
+
+def opening(run: BenchRun) -> str:
+    if run.kind == "checks":
+        return "No CUDA GPU here, so the kernels run at small sizes in Triton's interpreter."
+    setting = "{device}, torch {torch}, Triton {triton}"
+    return DISCLAIMERS.get(run.kind) or setting.format_map(run.environment)
 
 
 def heading(case: Case) -> str:
-    name = f" {FAMILIES[case.family].name}" if case.family in FAMILIES else ""
-    return f"{case.family}{name}: {case.shape}{_ORIGINS[case.origin]}"
+    return f"{case.family}: {case.shape}{_ORIGINS[case.origin]}"
 
 
 def families(chosen: list[Family]) -> Table:
-    table = Table("Benchmark families", ["id", "name", "work", "target", "options for --shape"])
+    table = Table("Benchmark families", ["name", "id", "work", "target", "options for --shape"])
     for family in chosen:
         targets = "; ".join(map(describe, family.targets))
+        defaults = dict.fromkeys(family.optional, "N") | family.defaults
         options = " ".join(
-            f"{name}={'|'.join(family.words.get(name, [str(value)]))}"
-            for name, value in family.defaults.items()
+            f"{name}={'|'.join(family.words.get(name, [str(defaults[name])]))}"
+            for name in dict.fromkeys([*family.defaults, *family.optional])
             if name != "dtype"
         )
         table.rows.append(
-            [Cell(family.id, "strong"), family.name, family.summary, targets, options]
+            [Cell(family.name, "strong"), family.id, family.summary, targets, options]
         )
     return table
 
 
-def checks(run: Run) -> Table:
+def _checks(run: BenchRun) -> list[Part]:
     table = Table(
         "Checks against float64: outputs and gradients",
-        ["family", "case", ">error", "result"],
+        ["family", "case", ">error", "result", *run.peers],
         notes=["Error is the largest error as a share of what the accuracy rule allows."],
     )
     for result in run.results:
-        errors = [row.error for row in result.measurements if row.error is not None]
-        outcome = Cell("FAILED", "bad") if result.problems else Cell("ok", "good")
+        ours = [row for row in result.measurements if row.role == "ours"]
+        error = max((row.error for row in ours if row.error is not None), default=None)
+        failed = result.failure or any(row.is_problem for row in ours)
+        users = {row.candidate: row for row in result.measurements if row.role == "user"}
         table.rows.append(
-            [*heading(result.case).split(": ", 1), units.share(max(errors, default=None)), outcome]
+            [
+                *heading(result.case).split(": ", 1),
+                units.share(error),
+                Cell("FAILED", "bad") if failed else Cell("ok", "good"),
+                *(_checked(users[peer]) if peer in users else "" for peer in run.peers),
+            ]
         )
-    return table
+        refusals = (row for row in users.values() if row.status == "refused")
+        table.notes += [
+            f"{row.candidate}, {result.case.family}: {row.notes[-1]}" for row in refusals
+        ]
+    passed = sum(not result.problems for result in run.results)
+    tally = f"{passed} of {len(run.plan)} checks passed. Timing needs a GPU: nothing was timed."
+    return [table, *problems(run), "", tally]
 
 
-def problems(run: Run) -> list[Part]:
+def _checked(row: Measurement) -> Cell:
+    error = "" if row.error is None else f", error {units.share(row.error)}"
+    return Cell(row.status + error, "bad" if row.is_problem else "")
+
+
+def problems(run: BenchRun) -> list[Part]:
     rows = [(result, problem) for result in run.results for problem in result.problems]
     table = Table("Failures", ["case", "what went wrong"])
     table.rows += [[heading(result.case), Cell(problem, "bad")] for result, problem in rows]
     return [table] if rows else []
 
 
-def summary(run: Run) -> list[Part]:
+def summary(run: BenchRun) -> list[Part]:
     """Failures, the widest gaps to the targets, and how each target fared."""
-    parts = problems(run)
+    if run.kind == "checks":
+        return _checks(run)
+    parts = [*side_by_side.tables(run), *problems(run)]
     if run.pending:
         parts.append(f"{len(run.pending)} of {len(run.plan)} cases have not run.")
     if run.kind != "measurement":
-        return [REHEARSAL, *parts]
-    verdicts = worst_first(run)
-    missed = [verdict for verdict in verdicts if verdict.outcome == "MISSED"]
-    gaps = _verdicts("Worst gaps", missed[:_WORST_GAPS])
-    tally = Counter(verdict.outcome for verdict in verdicts)
+        return [DISCLAIMERS[run.kind], *parts]
+    standings = worst_first(run)
+    missed = [standing for standing in standings if standing.outcome == "MISSED"]
+    gaps = _standings("Worst gaps", missed[:_WORST_GAPS])
+    tally = Counter(standing.outcome for standing in standings)
     gaps.caption = ", ".join(f"{tally[word]} {word.lower()}" for word in _OUTCOME_TONES) + "."
-    targets = _by_target(verdicts)
+    targets = _by_target(standings)
     absent: dict[str, set[str]] = defaultdict(set)
     for result in run.results:
         for row in result.measurements:
-            if row.role == "peer" and row.status not in ("ok", "refused"):
+            if row.is_peer and row.status not in ("ok", "refused"):
                 absent[f"{row.candidate} ({row.status})"].add(result.case.family)
     targets.notes += [
-        f"Judged without {peer} in {', '.join(sorted(ids))}." for peer, ids in absent.items()
+        f"Judged without {peer} in {', '.join(sorted(names))}." for peer, names in absent.items()
     ]
     if run.brief:
         targets.notes.append(
@@ -107,40 +136,40 @@ def summary(run: Run) -> list[Part]:
     return [*parts, gaps, targets]
 
 
-def every_verdict(run: Run) -> list[Part]:
+def every_standing(run: BenchRun) -> list[Part]:
     if run.kind != "measurement":
         return []
-    return [_verdicts("Every verdict, worst gap first", worst_first(run))]
+    return [_standings("Every target and case, worst gap first", worst_first(run))]
 
 
-def _verdicts(title: str, verdicts: list[Verdict]) -> Table:
+def _standings(title: str, standings: list[Standing]) -> Table:
     columns = ["case", "interface", "target", ">measured", "against", "result"]
     table = Table(title, columns)
-    for verdict in verdicts:
-        case, tone = verdict.result.case, _OUTCOME_TONES[verdict.outcome]
+    for standing in standings:
+        case, tone = standing.result.case, _OUTCOME_TONES[standing.outcome]
         table.rows.append(
             [
                 case.key + _ORIGINS[case.origin],
-                verdict.candidate,
-                describe(verdict.target),
-                Cell(units.ratio(verdict.ratio), tone),
-                verdict.rival or "",
-                Cell(verdict.outcome, tone),
+                standing.candidate,
+                describe(standing.target),
+                Cell(units.ratio(standing.ratio), tone),
+                standing.rival or "",
+                Cell(standing.outcome, tone),
             ]
         )
     return table
 
 
-def _by_target(verdicts: list[Verdict]) -> Table:
+def _by_target(standings: list[Standing]) -> Table:
     """One row for each family's target, over all of its cases."""
-    groups: dict[tuple[str, str], list[Verdict]] = defaultdict(list)
-    for verdict in verdicts:
-        if verdict.target in verdict.result.targets and verdict.candidate == OURS:
-            groups[verdict.result.case.family, describe(verdict.target)].append(verdict)
-    table = Table("Targets", ["id", "target", ">lowest", ">highest", "result"])
+    groups: dict[tuple[str, str], list[Standing]] = defaultdict(list)
+    for standing in standings:
+        if standing.target in standing.result.targets and standing.candidate == OURS:
+            groups[standing.result.case.family, describe(standing.target)].append(standing)
+    table = Table("Targets", ["family", "target", ">lowest", ">highest", "result"])
     for (family, target), group in sorted(groups.items()):
-        ratios = [verdict.ratio for verdict in group if verdict.ratio is not None]
-        tally = Counter(verdict.outcome for verdict in group)
+        ratios = [standing.ratio for standing in group if standing.ratio is not None]
+        tally = Counter(standing.outcome for standing in group)
         word = next(word for word in ("MISSED", "not judged", "met") if tally[word])
         outcome = Cell(f"{word} in {tally[word]} of {len(group)}", _OUTCOME_TONES[word])
         extremes = (units.ratio(pick(ratios, default=None)) for pick in (min, max))
@@ -148,13 +177,13 @@ def _by_target(verdicts: list[Verdict]) -> Table:
     return table
 
 
-def details(run: Run, result: CaseResult) -> Table:
+def details(run: BenchRun, result: CaseResult) -> Table:
     any_device = any(row.device for row in result.measurements)
     table = Table(
-        heading(result.case),
+        heading(result.case) + ("" if run.kind == "measurement" else f" [{run.kind}]"),
         [
-            *("pass", "candidate", ">device", ">wall", ">throughput", ">of ceiling", ">memory"),
-            *(">launches", ">vs peer", ">vs naive", ">first call", ">error"),
+            *("pass", "candidate", ">device", ">wall", ">host", ">throughput", ">of ceiling"),
+            *(">memory", ">launches", ">vs peer", ">vs naive", ">first call", ">error"),
         ],
         caption=" ".join(filter(None, [result.failure, result.note])),
         spare=["error", "first call", "of ceiling", *["wall"] * any_device, "launches", "vs naive"],
@@ -164,16 +193,16 @@ def details(run: Run, result: CaseResult) -> Table:
         rows = [row for row in result.measurements if row.stage == stage]
         rows.sort(key=lambda row: (not row.time, row.time.median if row.time else 0))
         for row in rows:
-            label = (STAGE_NAMES[stage] if any_device else "step") if row is rows[0] else ""
+            label = STAGE_NAMES[stage] if row is rows[0] else ""
             name = Cell(row.candidate, "strong" if row.role == "ours" else "")
-            table.rows.append([label, name, *_figures(run, result, row, not any_device)])
+            table.rows.append([label, name, *_figures(run, result, row)])
             for note in row.notes:
                 notes[note][row.candidate] = None
     table.notes = [f"{'; '.join(names)}: {note}" for note, names in notes.items()]
     return table
 
 
-def setting(run: Run) -> Table:
+def setting(run: BenchRun) -> Table:
     facts = {"command": run.command, "started": run.started, "seed": str(run.seed)}
     facts |= run.environment | {"kernel family": run.kernels or "as the tile table says"}
     if clocks := [result.clock_mhz for result in run.results if result.clock_mhz]:
@@ -185,31 +214,31 @@ def setting(run: Run) -> Table:
     return Table("Setting", ["what", "value"], [list(fact) for fact in facts.items()])
 
 
-def _figures(run: Run, result: CaseResult, row: Measurement, whole_model: bool) -> list[Cell | str]:
+def _figures(run: BenchRun, result: CaseResult, row: Measurement) -> list[Cell | str]:
     error = units.share(row.error)
-    if row.status != "ok" or row.time is None:
-        status = Cell(row.status, "bad" if row.role == "ours" else "faint")
-        cells: list[Cell | str] = [*[""] * 9, error]
-        cells[1 if whole_model else 0] = status
+    if row.status != "ok":
+        cells: list[Cell | str] = [*[""] * 10, error]
+        status = Cell(row.status, "bad" if row.is_problem else "faint")
+        cells[_FIGURE_OF_METRIC[result.metric]] = status
         return cells
-    best = fastest_peer(result, row.stage)
+    work = result.work[row.stage]
     naive = [r for r in result.measurements if (r.candidate, r.stage) == (NAIVE, row.stage)]
     against_best, against_naive = (
-        other.time.median / row.time.median if other and other.time else None
-        for other in (best, next(iter(naive), None))
+        other.time.median / row.time.median if row.time and other and other.time else None
+        for other in (fastest_peer(result, row.stage), next(iter(naive), None))
     )
-    work = result.work[row.stage]
     if row.role == "ceiling":
         work, against_best, against_naive = Work(bytes=work.bytes), None, None
     tone: Tone = ""
-    if row.role == "ours" and against_best:
+    if row.role == "ours" and against_best and run.kind == "measurement":
         tone = "good" if against_best >= 1 else "bad"
+    busy = row.device or row.wall
     return [
         *(
             f"{units.seconds(t.median)} ±{t.spread:.0%}" if t else ""
-            for t in (row.device, row.wall)
+            for t in (row.device, row.wall, row.host)
         ),
-        *_throughput(run, result, work, row.time.median),
+        *(_throughput(run, result, work, busy.median) if busy else ("", "")),
         units.size(row.peak_bytes) if row.role != "ceiling" else "",
         units.count(row.launches),
         Cell(units.ratio(against_best), tone),
@@ -219,7 +248,7 @@ def _figures(run: Run, result: CaseResult, row: Measurement, whole_model: bool) 
     ]
 
 
-def _throughput(run: Run, result: CaseResult, work: Work, seconds: float) -> tuple[str, str]:
+def _throughput(run: BenchRun, result: CaseResult, work: Work, seconds: float) -> tuple[str, str]:
     """The rate, and its share of whichever ceiling it is nearer to."""
     if work.tokens:
         return f"{units.digits(work.tokens / seconds)} tokens/s", ""

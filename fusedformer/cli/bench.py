@@ -14,7 +14,7 @@ def bench(
     families: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Ids (A1), names (norm) or letters (M). See --list.", show_default=False
+            help="Names (norm), ids (A1) or letters (M). See --list.", show_default=False
         ),
     ] = None,
     list_families: Annotated[
@@ -34,6 +34,14 @@ def bench(
     dtype: Annotated[
         Literal["bf16", "fp16", "fp32"] | None,
         Option(help="Your own dtype.", rich_help_panel=_CASES),
+    ] = None,
+    peer: Annotated[
+        list[str] | None,
+        Option(
+            metavar="FILE.py:FUNCTION",
+            help="Your own function, checked and timed with the rest. May be repeated.",
+            rich_help_panel=_CASES,
+        ),
     ] = None,
     seed: Annotated[
         int,
@@ -65,11 +73,12 @@ def bench(
             rich_help_panel=_RUNNING,
         ),
     ] = 120,
-    rehearse: Annotated[
+    dry_run: Annotated[
         bool,
         Option(
+            "--dry-run",
             "--rehearse",
-            help="Without a GPU: go through peers, timing and reports at tiny sizes.",
+            help="Go through peers, timing and reports at tiny sizes; needs no GPU.",
             rich_help_panel=_RUNNING,
         ),
     ] = False,
@@ -90,25 +99,25 @@ def bench(
     ] = None,
 ) -> None:
     """Check the kernels and the swapped models, and on a GPU time them beside their peers."""
-    from fusedformer.benchmarks.cases import suite as cases
-    from fusedformer.benchmarks.core import records
+    from fusedformer.benchmarks.cases import suite as catalogue
+    from fusedformer.benchmarks.core import storage
     from fusedformer.benchmarks.core.device import current_device
     from fusedformer.benchmarks.report import tables
     from fusedformer.benchmarks.report.document import show, terminal
-    from fusedformer.benchmarks.run import runner, session
+    from fusedformer.benchmarks.run import console, runner, session, trial
 
-    console, chosen = terminal(), cases.select(families or [])
-    changes = cases.changes_from(shape, dtype, families)
+    screen, chosen = terminal(), catalogue.select(families or [])
+    changes = catalogue.changes_from(shape, dtype, families)
     if list_families:
-        show(console, [tables.families(chosen)])
+        show(screen, [tables.families(chosen)])
         return
-    if (resume or report) and any([families, suite, changes, seed, kernels, name, output]):
+    if (resume or report) and any([families, suite, changes, peer, seed, kernels, name, output]):
         raise ValueError(
             "--resume and --report take the cases and the name from their file. Leave out the "
             "options that choose cases, and --name and --output."
         )
     if report:
-        session.conclude(console, records.load(report), report)
+        console.conclude(screen, storage.load(report), report)
         return
 
     device = current_device()
@@ -117,15 +126,23 @@ def bench(
         run, path = session.reopen(resume, device), resume
     else:
         suite = suite or ("standard" if families else "quick")
-        kind = session.kind_of_run(device, rehearse)
+        kind = session.kind_of_run(device, dry_run)
         if suite != "quick":
-            chosen, absent = cases.runnable(chosen)
-            show(console, absent)
-        plan = cases.plan(chosen, suite, seed=seed, tiny=kind != "measurement", changes=changes)
-        run = session.begin(device, kind, plan, name, seed, kernels, brief=suite == "quick")
+            chosen, left_out = catalogue.runnable(chosen)
+            show(screen, left_out)
+        tiny = trial.is_small(kind, device)
+        plan = catalogue.plan(chosen, suite, seed=seed, tiny=tiny, changes=changes)
+        run = session.begin(
+            device,
+            kind,
+            plan,
+            name=name,
+            seed=seed,
+            kernels=kernels,
+            brief=suite == "quick",
+            peers=list(dict.fromkeys(peer or [])),
+        )
         path = session.destination(run, output)
     jobs = runner.default_jobs(device) if jobs is None else jobs
     limits = runner.Limits(jobs, math.inf if budget is None else budget, timeout)
-    session.carry_out(console, device, run, limits, path)
-    if any(result.problems for result in run.results):
-        raise typer.Exit(1)
+    raise typer.Exit(console.follow(screen, run, device, limits, path))

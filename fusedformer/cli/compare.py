@@ -14,11 +14,11 @@ def compare(
     ] = 3.0,
 ) -> None:
     """Show what changed between two benchmark runs. Exits with 1 if fusedformer got worse."""
-    from fusedformer.benchmarks.core import records
+    from fusedformer.benchmarks.core import storage
     from fusedformer.benchmarks.report import compare
     from fusedformer.benchmarks.report.document import show, terminal
 
-    runs = records.load(before), records.load(after)
+    runs = storage.load(before), storage.load(after)
     found = compare.changes(*runs, threshold / 100)
     show(terminal(), compare.describe(*runs, found))
     if any(change.regression for change in found):

@@ -1,21 +1,20 @@
 """These tests play a machine without a GPU, unless they are marked `gpu`."""
 
 import pytest
-import torch
 from typer.testing import CliRunner
 
 from fusedformer.benchmarks.cases.suite import FAMILIES
+from fusedformer.benchmarks.core.device import Gpu
 from fusedformer.cli import app
-from tests.benchmarks.stand_ins import TOY
+from tests.benchmarks.support import TOY
 
 
 @pytest.fixture(autouse=True)
 def _surroundings(request, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     if not request.node.get_closest_marker("gpu"):
-        torch.cuda.is_available()  # CUDA reads the variable below only once.
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        # Only the benchmarks are misled: CUDA itself would stay hidden from all later tests.
+        monkeypatch.setattr(Gpu, "is_present", lambda: False)
 
 
 @pytest.fixture
@@ -26,5 +25,5 @@ def cli():
 
 @pytest.fixture
 def toy(monkeypatch):
-    monkeypatch.setitem(FAMILIES, TOY.id, TOY)
+    monkeypatch.setitem(FAMILIES, TOY.name, TOY)
     return TOY

@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 
 from fusedformer.benchmarks.cases.suite import FAMILIES
-from fusedformer.benchmarks.core import records
+from fusedformer.benchmarks.core import storage
+from fusedformer.benchmarks.core.device import Gpu
 from fusedformer.benchmarks.run import session
+from tests.benchmarks.support import needs_pydantic, rows_of
 
 ROOT = Path(__file__).parents[2]
 
@@ -18,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 def test_with_no_arguments_it_checks_every_kernel_and_both_models(cli, launches):
     outcome = cli("bench")
     assert outcome.exit_code == 0, outcome.output
-    assert "14 of 14 checks passed. Timing needs a GPU" in outcome.output
+    assert "17 of 17 checks passed. Timing needs a GPU" in outcome.output
     assert "model=gpt" in outcome.output
     assert "model=encoder-decoder" in outcome.output
     names = " ".join({launch.name for launch in launches})
@@ -35,11 +37,12 @@ def test_a_failed_check_exits_with_1(cli, toy):
 
 def test_list(cli):
     listing = cli("bench", "--list").output
-    assert all(re.search(rf"{f.id} +{f.name}", listing) for f in FAMILIES.values())
+    assert all(re.search(rf"{f.name} +{f.id}", listing) for f in FAMILIES.values())
     assert "1.05x SDPA cuDNN" in listing
 
 
-def test_a_rehearsal_of_the_users_own_shape_is_labelled_everywhere(cli):
+@needs_pydantic
+def test_a_dry_run_of_the_users_own_shape_is_labelled_everywhere(cli):
     options = ["--shape", "rows=3,width=40", "--dtype", "fp16", "--name", "[red]mine"]
     options += ["--kernels", "portable"]
     outcome = cli("bench", "norm", "--rehearse", "--suite", "quick", *options)
@@ -47,18 +50,20 @@ def test_a_rehearsal_of_the_users_own_shape_is_labelled_everywhere(cli):
     assert "rows=3 width=40 kind=layer dtype=fp16 (your shape)" in outcome.output
     assert "Ran norm_forward." in outcome.output
     files = sorted(Path("fusedformer-results").iterdir())
-    assert [(path.name[:9], path.suffix) for path in files] == [
-        ("rehearsal", suffix) for suffix in (".html", ".json", ".md")
+    assert [(path.name[:7], path.suffix) for path in files] == [
+        ("dry-run", suffix) for suffix in (".html", ".json", ".md")
     ]
     for text in (outcome.output, files[0].read_text(), files[2].read_text()):
-        assert "REHEARSAL ON A CPU" in text
+        assert "DRY RUN" in text
         assert "MISSED" not in text
-    run = records.load(files[1])
-    assert (run.kind, run.name) == ("rehearsal", "[red]mine")
-    assert {"card", "torch", "triton", "commit"} <= set(run.environment)
-    assert cli("compare", files[1], files[1]).exit_code == 0
+    run = storage.load(files[1])
+    assert (run.kind, run.name) == ("dry run", "[red]mine")
+    assert {"device", "torch", "triton", "commit"} <= set(run.environment)
+    with pytest.raises(ValueError, match="first run is a dry run"):
+        cli("compare", files[1], files[1])
 
 
+@needs_pydantic
 def test_an_interrupted_run_keeps_its_results_and_resumes(cli, toy, monkeypatch):
     def interrupted(*arguments):
         yield next(run_cases(*arguments))
@@ -67,14 +72,14 @@ def test_an_interrupted_run_keeps_its_results_and_resumes(cli, toy, monkeypatch)
     run_cases = session.run_cases
     with monkeypatch.context() as patch:
         patch.setattr(session, "run_cases", interrupted)
-        outcome = cli("bench", "toy", "--rehearse", "--output", "my run.json")
+        outcome = cli("bench", "toy", "--dry-run", "--output", "my run.json")
     assert outcome.exit_code != 0
     assert "fusedformer bench --resume 'my run.json'" in outcome.output
     assert "1 of 2 cases have not run" in Path("my run.md").read_text()
-    first = records.load(Path("my run.json")).results
+    first = storage.load(Path("my run.json")).results
 
     assert cli("bench", "--resume", "my run.json").exit_code == 0
-    run = records.load(Path("my run.json"))
+    run = storage.load(Path("my run.json"))
     assert (run.results[:1], len(run.results), run.pending) == (first, 2, [])
 
     Path("my run.md").unlink()
@@ -82,32 +87,42 @@ def test_an_interrupted_run_keeps_its_results_and_resumes(cli, toy, monkeypatch)
     assert "rows=5" in Path("my run.md").read_text()
 
 
+@needs_pydantic
 def test_a_run_is_neither_overwritten_nor_resumed_elsewhere(cli, toy):
-    start = "bench", "toy", "--rehearse", "--budget", 0, "--output", "run.json"
-    assert "2 of 2 cases have not run" in cli(*start).output
+    start = "bench", "toy", "--dry-run", "--budget", 0, "--output", "run.json"
+    outcome = cli(*start)
+    assert outcome.exit_code == 75
+    assert "2 of 2 cases have not run" in outcome.output
     with pytest.raises(ValueError, match=r"run\.json exists"):
         cli(*start)
-    run = records.load(Path("run.json"))
-    run.environment["card"] = "Another"
-    records.save(run, Path("run.json"))
-    with pytest.raises(ValueError, match="started with card Another"):
+    run = storage.load(Path("run.json"))
+    run.environment["device"] = "Another"
+    storage.save(run, Path("run.json"))
+    with pytest.raises(ValueError, match="started with device Another"):
         cli("bench", "--resume", "run.json")
 
 
 def test_a_family_without_its_package_says_so(cli, toy, monkeypatch):
-    monkeypatch.setitem(FAMILIES, "M5", dataclasses.replace(FAMILIES["M5"], needs="not_installed"))
+    needy = dataclasses.replace(FAMILIES["transformers"], needs="not_installed")
+    monkeypatch.setitem(FAMILIES, "transformers", needy)
     outcome = cli("bench", "toy", "M5")
     assert outcome.exit_code == 0
-    assert "M5 is left out: it needs `pip install not_installed`" in outcome.output
+    assert "transformers is left out: it needs `pip install not_installed`" in outcome.output
 
 
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [
-        ("A9", r"no benchmark family 'A9'. Choose from A1 \(padded\)"),
+        ("A99", r"no benchmark family 'A99'. Choose from padded \(A1\)"),
+        ("long --shape mask=causal,q_length=200", "q_length to be at most"),
+        ("short --shape level=module,kv_heads=1", "level=module takes no kv_heads"),
+        ("padded --shape dropout=100", "percent"),
+        ("H2 --shape model=bert,mode=decoding", "for decoding"),
+        ("M1 --peer math:sin", "single op"),
+        ("long --peer math:absent --dry-run", "absent"),
         ("--dtype fp16", "need a family"),
         ("A7 --shape 777", "Expected name=value"),
-        ("A7 --shape width=3", "A7 has no option 'width'. Its options are batch"),
+        ("A7 --shape width=3", "long has no option 'width'. Its options are batch"),
         ("A7 --shape length=0", "positive whole number"),
         ("A7 --shape length=-4", "positive whole number"),
         ("A7 --shape mask=some", "one of causal, full"),
@@ -118,7 +133,7 @@ def test_a_family_without_its_package_says_so(cli, toy, monkeypatch):
         ("--kernels hopper", "compute capability 9.0"),
         ("--output run.json", "no results to write without a GPU"),
         ("A1 --resume run.json", "take the cases"),
-        ("N1 --rehearse --output benchmarks/results", "only results measured on a GPU"),
+        ("N1 --dry-run --output benchmarks/results", "only results measured on a GPU"),
     ],
 )
 def test_bad_input_says_what_to_do(cli, arguments, said):
@@ -128,7 +143,7 @@ def test_bad_input_says_what_to_do(cli, arguments, said):
 
 
 @pytest.mark.slow
-def test_pytest_runs_the_same_cases_and_stores_no_rehearsal(tmp_path, monkeypatch):
+def test_pytest_runs_the_same_cases_and_stores_no_dry_run(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # It switches pytest-benchmark off.
 
     def run(*options):
@@ -137,13 +152,36 @@ def test_pytest_runs_the_same_cases_and_stores_no_rehearsal(tmp_path, monkeypatc
 
     done = run("-p", "no:cacheprovider")
     assert done.returncode == 0, done.stdout
-    assert re.search(r"N2 rows=9 .*training \(REHEARSAL\).*ATen", done.stdout, re.S)
+    assert re.search(
+        r"add-norm rows=9 .*training \((DRY RUN|SIMULATION)\).*ATen", done.stdout, re.S
+    )
     assert "not stored" in run("--benchmark-save=mine", f"--benchmark-storage={tmp_path}").stderr
 
 
 @pytest.mark.gpu
+@needs_pydantic
+def test_on_the_simulator_it_goes_through_checks_peers_timing_and_reports(cli):
+    if not Gpu().simulated:
+        pytest.skip("needs the simulated GPU")
+    outcome = cli("bench", "--output", "run.json")
+    assert outcome.exit_code == 0, outcome.output
+    run = storage.load(Path("run.json"))
+    assert (run.kind, len(run.results), run.pending) == ("simulation", 17, [])
+    for result in run.results:
+        assert all(row.error <= 1 and row.peak_bytes for row in rows_of(result, "fusedformer"))
+        assert {"ours", "peer"} <= {row.role for row in result.measurements if row.time}
+    for text in (outcome.output, Path("run.md").read_text(), Path("run.html").read_text()):
+        assert "SIMULATED GPU" in text
+        assert "MISSED" not in text
+    with pytest.raises(ValueError, match="this is a simulation"):
+        cli("bench", "--output", "benchmarks/results")
+
+
+@pytest.mark.gpu
+@pytest.mark.hardware
+@needs_pydantic
 def test_a_measurement_in_a_child_process(cli):
     assert cli("bench", "N2", "--suite", "quick", "--output", "run.json").exit_code == 0
-    run = records.load(Path("run.json"))
+    run = storage.load(Path("run.json"))
     assert run.kind == "measurement"
     assert 1e11 < run.ceilings.copy_bytes < 2e13

@@ -2,14 +2,21 @@
 
 from dataclasses import dataclass
 
-from fusedformer.benchmarks.core.records import CaseResult, Measurement, Run, Stage, Target
+from fusedformer.benchmarks.core.records import (
+    BenchRun,
+    CaseResult,
+    Measurement,
+    Metric,
+    Stage,
+    Target,
+)
 from fusedformer.benchmarks.core.spec import OURS
 
 STAGE_NAMES = {"forward": "forward", "backward": "backward", "training": "fwd+bwd"}
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Standing:
     """One of our candidates against one target. `ratio` is `None` if either side is missing."""
 
     result: CaseResult
@@ -34,59 +41,66 @@ def describe(target: Target) -> str:
     rival = target.against or "the fastest peer"
     if target.metric == "memory":
         return f"1/{target.ratio:g} of the peak memory of {rival}"
-    clock = ", wall time" if target.metric == "wall" else ""
+    clock = "" if target.metric == "device" else f", {target.metric} time"
     return f"{target.ratio:.3g}x {rival} ({STAGE_NAMES[target.stage]}{clock})"
+
+
+def cost_of(row: Measurement, metric: Metric) -> float | None:
+    """Seconds or bytes; `None` if that was not measured."""
+    if row.status != "ok":
+        return None
+    if metric == "memory":
+        return row.peak_bytes
+    timing = {"device": row.device, "wall": row.wall, "host": row.host}[metric]
+    return timing.median if timing else None
 
 
 def fastest_peer(result: CaseResult, stage: Stage) -> Measurement | None:
     timed = [
         (row.time.median, index)
         for index, row in enumerate(result.measurements)
-        if row.role == "peer" and row.stage == stage and row.status == "ok" and row.time
+        if row.is_peer and row.stage == stage and row.status == "ok" and row.time
     ]
     return result.measurements[min(timed)[1]] if timed else None
 
 
-def judge(result: CaseResult) -> list[Verdict]:
+def judge(result: CaseResult) -> list[Standing]:
     """Each target for our first candidate; and each other interface must not lose to a peer."""
     ours = list(dict.fromkeys(row.candidate for row in result.measurements if row.role == "ours"))
     if not ours or not result.targets:
-        return [Verdict(result, target, OURS, None, None) for target in result.targets]
-    parity = Target(1.0, None, result.last_stage, result.targets[0].metric)
-    verdicts = [_judge(result, target, ours[0]) for target in result.targets]
-    return verdicts + [_judge(result, parity, name) for name in ours[1:]]
+        return [Standing(result, target, OURS, None, None) for target in result.targets]
+    parity = Target(1.0, None, result.last_stage, result.metric)
+    standings = [_judge(result, target, ours[0]) for target in result.targets]
+    return standings + [_judge(result, parity, name) for name in ours[1:]]
 
 
-def worst_first(run: Run) -> list[Verdict]:
-    """Every verdict of a run, the widest gap first and those that could not be judged last."""
-    verdicts = [verdict for result in run.results for verdict in judge(result)]
-    return sorted(verdicts, key=lambda verdict: (verdict.attained is None, verdict.attained or 0))
+def worst_first(run: BenchRun) -> list[Standing]:
+    """Every standing of a run, the widest gap first and those that could not be judged last."""
+    standings = [standing for result in run.results for standing in judge(result)]
+    return sorted(
+        standings, key=lambda standing: (standing.attained is None, standing.attained or 0)
+    )
 
 
-def _judge(result: CaseResult, target: Target, candidate: str) -> Verdict:
+def _judge(result: CaseResult, target: Target, candidate: str) -> Standing:
     names = {
         row.candidate
         for row in result.measurements
-        if (row.candidate.startswith(target.against) if target.against else row.role == "peer")
+        if (row.candidate.startswith(target.against) if target.against else row.is_peer)
     }
     rivals = [(cost, name) for name in names if (cost := _cost(result, name, target))]
     ours = _cost(result, candidate, target)
     if not rivals or not ours:
-        return Verdict(result, target, candidate, None, None)
+        return Standing(result, target, candidate, None, None)
     best, rival = min(rivals)
-    return Verdict(result, target, candidate, rival, best / ours)
+    return Standing(result, target, candidate, rival, best / ours)
 
 
 def _cost(result: CaseResult, candidate: str, target: Target) -> float | None:
-    """Seconds or bytes; `None` if that was not measured."""
     costs: dict[str, float] = {}
     for row in result.measurements:
-        if row.candidate == candidate and row.status == "ok":
-            timing = row.wall if target.metric == "wall" else row.time
-            if target.metric == "memory" and row.peak_bytes:
-                costs[row.stage] = row.peak_bytes
-            elif target.metric != "memory" and timing:
-                costs[row.stage] = timing.median
+        if row.candidate == candidate and (cost := cost_of(row, target.metric)):
+            costs[row.stage] = cost
     if len(costs) == 2 and costs["training"] > costs["forward"]:
         costs["backward"] = costs["training"] - costs["forward"]
     return costs.get(target.stage)

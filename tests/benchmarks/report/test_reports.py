@@ -1,9 +1,11 @@
-"""Verdicts, the results file, the three forms of a report, and `compare`."""
+"""Standings, the results file, the three forms of a report, and `compare`."""
 
 import base64
 import io
+import itertools
 import json
 import re
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -11,12 +13,12 @@ from xml.etree import ElementTree
 import pytest
 from rich.console import Console
 
-from fusedformer.benchmarks.core import records
-from fusedformer.benchmarks.core.records import Target
-from fusedformer.benchmarks.core.verdicts import judge, worst_first
-from fusedformer.benchmarks.report import document, tables
+from fusedformer.benchmarks.core import records, storage
+from fusedformer.benchmarks.core.records import Target, Timing
+from fusedformer.benchmarks.core.standings import judge, worst_first
+from fusedformer.benchmarks.report import document, figures, plots, tables
 from fusedformer.benchmarks.report.files import write_reports
-from tests.benchmarks.stand_ins import invented, invented_run, row
+from tests.benchmarks.support import invented, invented_run, needs_pydantic, row
 
 AWKWARD = "[bold]a|b[/] <script>x</script> *c* $\\d$ :smile: \x1b[2J\n# e"
 
@@ -48,16 +50,16 @@ def test_targets_are_judged_against_the_fastest_peer_or_the_one_named():
 def test_backward_is_training_less_forward():
     rows = [row("fusedformer", 1, "forward"), row("fusedformer", 5)]
     rows += [row("copy", 1, "forward"), row("copy", 4)]
-    (verdict,) = judge(invented(*rows, targets=[Target(0.85, "copy", "backward")]))
-    assert (verdict.ratio, verdict.outcome) == (0.75, "MISSED")
+    (standing,) = judge(invented(*rows, targets=[Target(0.85, "copy", "backward")]))
+    assert (standing.ratio, standing.outcome) == (0.75, "MISSED")
 
 
 def test_a_wrong_result_meets_no_target_and_the_worst_gap_comes_first():
     run = invented_run(contest(1e-6, 1, status="wrong"), contest(5e-4, 2), contest(2e-3, 4))
-    assert [verdict.ratio for verdict in worst_first(run)] == [0.75, 3.0, None]
+    assert [standing.ratio for standing in worst_first(run)] == [0.75, 3.0, None]
     run.results[1].measurements.append(row("Liger", None, status="missing"))
     text = document.plain_text(tables.summary(run))
-    assert "Judged without Liger (missing) in A1." in text
+    assert "Judged without Liger (missing) in padded." in text
     assert "1 met, 1 missed, 1 not judged" in text
     assert re.search(r"Failures.*length=1 .*Worst gaps.*length=4 .*MISSED in 1 of 3", text, re.S)
 
@@ -78,10 +80,11 @@ def test_a_narrow_terminal_drops_columns_rather_than_folding_them():
     assert re.search(r"fusedformer +1.00 ms ±0% +400 TFLOP/s +128 MiB +1.50x", screen.getvalue())
 
 
+@needs_pydantic
 def test_results_survive_a_round_trip():
     run = invented_run(contest(), name=AWKWARD)
-    records.save(run, Path("run.json"))
-    assert records.load(Path("run.json")) == run
+    storage.save(run, Path("run.json"))
+    assert storage.load(Path("run.json")) == run
 
 
 @pytest.mark.parametrize(
@@ -89,18 +92,20 @@ def test_results_survive_a_round_trip():
     [
         (lambda text: text[:200], "line"),
         (lambda text: "[]", "format version"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "found 2"),
-        (lambda text: text.replace('"median": 0.001,', '"median": "fast",'), "expected"),
+        (lambda text: text.replace('"format_version": 2', '"format_version": 3'), "found 3"),
+        (lambda text: text.replace('"median": 0.001,', '"median": "0.001",'), "median: .*number"),
         (lambda text: text.replace('"median": 0.001,', '"median": 0,'), "above zero"),
-        (lambda text: text.replace('"plan"', '"nalp"'), "'plan' is missing"),
+        (lambda text: text.replace('"plan"', '"nalp"'), "plan|nalp"),
+        (lambda text: text.replace('"results"', '"lost"'), "lost"),
     ],
 )
+@needs_pydantic
 def test_a_damaged_results_file_is_named(damage, said):
     path = Path("run.json")
-    records.save(invented_run(contest()), path)
+    storage.save(invented_run(contest()), path)
     path.write_text(damage(path.read_text()))
-    with pytest.raises(ValueError, match=rf"run.json is not a readable results file.*{said}"):
-        records.load(path)
+    with pytest.raises(ValueError, match=rf"run.json is not a readable results file.*({said})"):
+        storage.load(path)
 
 
 class Page(HTMLParser):
@@ -119,7 +124,7 @@ class Page(HTMLParser):
 
 def test_the_reports_are_self_contained_and_keep_names_as_text():
     run = invented_run(contest(), contest(length=2048), name=AWKWARD)
-    run.results[0].measurements[2].candidate = run.environment["card"] = AWKWARD
+    run.results[0].measurements[2].candidate = run.environment["device"] = AWKWARD
     markdown, html = (path.read_text() for path in write_reports(run, Path("run.json")))
     literal = document.printable(AWKWARD)
 
@@ -143,8 +148,9 @@ def test_the_reports_are_self_contained_and_keep_names_as_text():
 
 
 def compare(cli, before, after, *options):
+    pytest.importorskip("pydantic")
     for name, run in (("a.json", before), ("b.json", after)):
-        records.save(run, Path(name))
+        storage.save(run, Path(name))
     return cli("compare", "a.json", "b.json", *options)
 
 
@@ -169,20 +175,74 @@ def test_compare(cli, after, code, said):
 def test_compare_shows_but_forgives_a_slower_peer_and_lists_what_differs(cli):
     after = invented_run(contest(1.08e-3), name=AWKWARD)
     after.results[0].measurements[1] = row("SDPA cuDNN", 6e-3)
-    after.environment["card"] = "Another"
+    after.environment["device"] = "Another"
     outcome = compare(cli, invented_run(contest(), contest(length=7)), after, "--threshold", 10)
     assert outcome.exit_code == 0
-    for words in ("not ours", "card: Invented, then Another", "Only in the first run: A1 length=7"):
+    for words in (
+        "not ours",
+        "device: Invented, then Another",
+        "Only in the first run: padded length=7",
+    ):
         assert words in outcome.output
 
 
 def test_compare_refuses_what_cannot_be_compared(cli):
     with pytest.raises(ValueError, match="no case in common"):
         compare(cli, invented_run(contest()), invented_run(contest(length=7)))
-    rehearsal = invented_run(contest())
-    rehearsal.kind = "rehearsal"
-    with pytest.raises(ValueError, match="measurement with a rehearsal"):
-        compare(cli, invented_run(contest()), rehearsal)
+
+
+@pytest.mark.parametrize("kind", ["dry run", "simulation"])
+def test_only_real_measurements_are_compared_judged_or_kept_as_results(cli, kind):
+    real, fast, slow = (invented_run(contest(seconds)) for seconds in (1e-3, 1e-3, 9e-3))
+    fast.kind = slow.kind = kind
+    for pair in ((fast, slow), (real, slow), (fast, real)):
+        with pytest.raises(ValueError, match=f"run is a {kind}"):
+            compare(cli, *pair)
+    with pytest.raises(ValueError, match="only results measured on a GPU"):
+        storage.save(slow, Path("benchmarks/results/run.json"))
+    for path in write_reports(slow, Path("run.json")):
+        assert "no target is judged" in path.read_text()
+        assert "MISSED" not in path.read_text()
+
+
+def test_without_pydantic_reading_names_the_package(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pydantic", None)
+    storage.save(invented_run(contest()), Path("run.json"))
+    with pytest.raises(ValueError, match="pip install pydantic"):
+        storage.load(Path("run.json"))
+
+
+def test_a_single_shape_is_bars_and_no_legend_covers_data(monkeypatch):
+    single = contest()
+    single.case = single.case.changed(head_dim=128)
+    drawn = {}
+    monkeypatch.setattr(figures, "picture", lambda title, figure, _: drawn.update({title: figure}))
+    plots.pictures(invented_run(contest(), contest(length=2048), single))
+    (bars,), (sweep,) = drawn["Single shapes"].axes, drawn["Throughput against length"].axes
+    assert [bar.get_width() for bar in bars.patches] == pytest.approx([1, 1 / 1.5, 1 / 3, 1 / 9])
+    assert all(len(line.get_xdata()) == 2 for line in sweep.lines)
+    for figure in drawn.values():
+        figure.draw_without_rendering()
+        assert not any(axes.get_legend() for axes in figure.axes)
+        for legend, axes in itertools.product(figure.legends, figure.axes):
+            assert not legend.get_window_extent().overlaps(axes.get_window_extent())
+
+
+def test_host_time_stands_beside_stock_and_liger():
+    rows = [
+        row(name, None, host=Timing(seconds, 0.0, 9), launches=count)
+        for name, seconds, count in (
+            ("fusedformer", 2e-3, 7),
+            ("stock", 4e-3, 50),
+            ("Liger", 3e-3, 9),
+        )
+    ]
+    rows[0].replaces = "stock"
+    run = invented_run(invented(*rows, targets=[Target(1.0, "stock", metric="host")]))
+    run.kind = "simulation"
+    text = document.plain_text(tables.summary(run))
+    assert re.search(r"4.00 ms +2.00 ms +0.50x +3.00 ms +0.75x +50, 7", text)
+    assert "Host time on a simulated GPU" in text and "assumed 3.50 µs" in text
 
 
 def test_committed_results_were_measured_on_a_gpu():

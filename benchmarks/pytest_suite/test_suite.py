@@ -1,35 +1,31 @@
 """Each candidate of each case: checked, then timed by pytest-benchmark. See conftest.py."""
 
 import dataclasses
-import itertools
 from typing import Any
 
 import pytest
 import torch
 
-from fusedformer.benchmarks.core.device import current_device
+from fusedformer.benchmarks.core.device import Call, current_device
 from fusedformer.benchmarks.core.records import Case, Kind, Stage
-from fusedformer.benchmarks.core.timing import Step
-from fusedformer.benchmarks.run.trial import Job, Trial
+from fusedformer.benchmarks.run.trial import Trial, TrialSpec
 
 
-def test_speed(benchmark: Any, subject: tuple[Case, Stage, str]) -> None:
+def test_speed(benchmark: Any, kind: Kind, subject: tuple[Case, Stage, str]) -> None:
     case, stage, name = subject
-    device = current_device()
+    device, measured = current_device(), kind == "measurement"
     torch.compiler.reset()
-    kind: Kind = "measurement" if device.torch_device.type == "cuda" else "rehearsal"
-    trial = Trial(Job(case, kind), device, announce=lambda doing: None)
+    trial = Trial(TrialSpec(case, kind), device, announce=lambda doing: None)
     row = next(r for r in trial.result.measurements if (r.candidate, r.stage) == (name, stage))
-    benchmark.group = f"{case.key}, {stage}" + (" (REHEARSAL)" if kind == "rehearsal" else "")
+    benchmark.group = f"{case.key}, {stage}" + ("" if measured else f" ({kind.upper()})")
     benchmark.name = name
 
-    def measure(step: Step) -> None:
+    def measure(step: Call) -> None:
         def call() -> None:
-            step(next(calls))
+            step()
             device.synchronize()
 
-        calls = itertools.count()
-        benchmark.pedantic(call, rounds=50 if kind == "measurement" else 2)
+        benchmark.pedantic(call, rounds=50 if measured else 2)
 
     trial.lend(row, measure)
     benchmark.extra_info.update(dataclasses.asdict(trial.result.work[stage]), error=row.error)

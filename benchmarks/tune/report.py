@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fusedformer.benchmarks.report import units
 from fusedformer.benchmarks.report.document import Cell, Table
-from fusedformer.benchmarks.tune import Finding
+from fusedformer.benchmarks.tune.search import Finding, Search
 from fusedformer.kernels.attention.hopper.selection import PORTABLE
 from fusedformer.kernels.tiles import Tiles
 
@@ -27,8 +27,8 @@ def describe(findings: Sequence[Finding]) -> Table:
                 search.variant,
                 str(len(search.candidates)),
                 ", ".join(f"{count} {reason}" for reason, count in finding.reasons.items()),
-                Cell(_name(search.present), "" if present else "bad"),
-                Cell(_name(best), "good" if best != search.present else "")
+                Cell(_name(search, search.present), "" if present else "bad"),
+                Cell(_name(search, best), "good" if best != search.present else "")
                 if best
                 else Cell("none works", "bad"),
                 units.seconds(winner.median if winner else None),
@@ -36,15 +36,17 @@ def describe(findings: Sequence[Finding]) -> Table:
             ]
         )
         table.notes += [
-            f"{search.case.family} {search.kernel} {_name(tiles)}: {reason}"
+            f"{search.case.family} {search.kernel} {_name(search, tiles)}: {reason}"
             for tiles, reason in finding.dropped.items()
             if reason not in _ROUTINE
         ]
     return table
 
 
-def _name(tiles: Tiles) -> str:
+def _name(search: Search, tiles: Tiles) -> str:
+    if tiles.family == "pytorch":
+        return "PyTorch"
     if tiles == PORTABLE:
-        return "portable kernels"
+        return "our kernels" if search.against_pytorch else "portable kernels"
     family = "" if tiles.family == "portable" else f" {tiles.family}"
     return f"{tiles.rows}x{tiles.columns}/{tiles.warps}/{tiles.stages}{family}"

@@ -4,23 +4,27 @@ import os
 import signal
 import time
 
+import pytest
 import torch
 
-from fusedformer.benchmarks.cases.ops import Implementation, check_whole, op_workload
+from fusedformer.benchmarks.cases.ops import OpWorkload, check_whole
 from fusedformer.benchmarks.cases.suite import FAMILIES
 from fusedformer.benchmarks.core.records import (
+    BenchRun,
     Case,
     CaseResult,
     Ceilings,
     Measurement,
-    Run,
     Target,
     Timing,
     Work,
 )
-from fusedformer.benchmarks.core.spec import OURS, Family, RefusedError
+from fusedformer.benchmarks.core.spec import OURS, Candidate, Family, RefusedError, ours
+from fusedformer.benchmarks.peers.optional import is_installed
 from fusedformer.benchmarks.run import runner
 from fusedformer.kernels.norm.api import rms_norm
+
+needs_pydantic = pytest.mark.skipif(not is_installed("pydantic"), reason="reads a results file")
 
 
 def formula(x):
@@ -54,25 +58,23 @@ BEHAVIOURS = {
 
 
 def _build(case, device):
-    sets = [{"x": torch.randn(*case.sizes("rows", "width"), requires_grad=True)}]
-    implementations = [
-        Implementation(OURS, lambda: BEHAVIOURS[case.word("ours")]),
-        Implementation("rival", lambda: BEHAVIOURS[case.word("rival")]),
-        Implementation("naive", lambda: formula),
+    inputs = {"x": torch.randn(*case.sizes("rows", "width"), device=device, requires_grad=True)}
+    candidates = [
+        ours("", lambda: BEHAVIOURS[case.word("ours")]),
+        Candidate("rival", lambda: BEHAVIOURS[case.word("rival")]),
+        Candidate("naive", lambda: formula),
     ]
     work = {"forward": Work(bytes=512), "training": Work(bytes=1280)}
-    return op_workload(device, sets, work, check_whole(formula), implementations)
+    return OpWorkload(work, candidates, inputs=inputs, checker=check_whole(formula))
 
 
 TOY = Family(
-    "T1",
     "toy",
+    "T1",
     "a norm",
     [Target(2.0)],
     _build,
     defaults={"rows": 4, "width": 16, "ours": "fused", "rival": "torch", "dtype": "fp32"},
-    standard=[{}],
-    full=[],
     tiny=[{}, {"rows": 5}],
     words={"ours": list(BEHAVIOURS), "rival": list(BEHAVIOURS)},
 )
@@ -80,13 +82,25 @@ TOY = Family(
 _serve = runner.serve
 
 
-def serve_with_toy(connection, job):
-    FAMILIES[TOY.id] = TOY
-    _serve(connection, job)
+def serve_with_toy(*arguments):
+    FAMILIES[TOY.name] = TOY
+    _serve(*arguments)
 
 
-def run_of(*cases, kind="rehearsal", name=""):
-    return Run(kind, name, "fusedformer bench", "2000-01-01T00:00:00+00:00", {}, list(cases))
+def tiny(family, index=0, **changes):
+    return FAMILIES[family].case(FAMILIES[family].tiny[index] | changes)
+
+
+def build(case, device="cpu"):
+    return FAMILIES[case.family].build(case, torch.device(device))
+
+
+def rows_of(result, name):
+    return [row for row in result.measurements if row.candidate == name]
+
+
+def run_of(*cases, kind="dry run", name=""):
+    return BenchRun(kind, name, "fusedformer bench", "2000-01-01T00:00:00+00:00", {}, list(cases))
 
 
 def row(candidate, seconds, stage="training", spread=0.005, **others):
@@ -96,13 +110,13 @@ def row(candidate, seconds, stage="training", spread=0.005, **others):
 
 
 def invented(*rows, targets=(Target(2.0),), length=1024):  # noqa: B008
-    case = Case("A1", {"length": length, "head_dim": 64, "dtype": "bf16"})
+    case = Case("padded", {"length": length, "head_dim": 64, "dtype": "bf16"})
     work = {"forward": Work(10**11, 10**8), "training": Work(4 * 10**11, 3 * 10**8)}
     return CaseResult(case, list(targets), work, list(rows))
 
 
 def invented_run(*results, name=""):
     run = run_of(*(result.case for result in results), kind="measurement", name=name)
-    run.environment, run.results = {"card": "Invented"}, list(results)
+    run.environment, run.results = {"device": "Invented"}, list(results)
     run.ceilings = Ceilings({"bf16": 8e14, "fp16": 8e14, "fp32": 5e13}, 3e12)
     return run

@@ -1,23 +1,26 @@
 """`tune`: its choices on a kernel that misbehaves to order, then the real kernels."""
 
-import math
 from pathlib import Path
 
 import pytest
 
-from fusedformer.benchmarks import tune
 from fusedformer.benchmarks.cases import suite
-from fusedformer.benchmarks.core.device import Cpu, Meta
+from fusedformer.benchmarks.core.device import Cpu, Gpu
 from fusedformer.benchmarks.core.records import Timing
+from fusedformer.benchmarks.run.runner import Limits
 from fusedformer.benchmarks.run.workers import Lost
+from fusedformer.benchmarks.tune import entries, race, session
+from fusedformer.benchmarks.tune.entries import Entry, Resources, compile_entry
+from fusedformer.benchmarks.tune.search import Finding, find_searches, ragged_cases, store
 from fusedformer.kernels import tiles
 from fusedformer.kernels.offline.compiler import dry_run
 from fusedformer.kernels.tiles import Tiles, Tunable
-from tests.benchmarks import stand_ins
+from tests.benchmarks import support
 
 DEFAULT, FAST, NEAR, WRONG, SPILLS, TOO_BIG, BROKEN = (Tiles(n, 1, 1, 1) for n in range(1, 8))
+ALIGNED_ONLY = Tiles(8, 1, 1, 1)
 HANGING = [Tiles(n, 1, 1, 1, "hopper") for n in range(1, 5)]
-SECONDS = {DEFAULT: 1.0, FAST: 0.5, NEAR: 0.99, WRONG: 0.1}
+SECONDS = {DEFAULT: 1.0, FAST: 0.5, NEAR: 0.99, WRONG: 0.1, ALIGNED_ONLY: 0.2}
 
 
 class HungError(Exception):
@@ -59,7 +62,8 @@ def search(monkeypatch, toy):
             if chosen in HANGING:
                 raise HungError
             clock[0] += SECONDS[chosen]
-            return stand_ins.formula(x) * (1.01 if chosen == WRONG else 1.0)
+            wrong = chosen == WRONG or (chosen == ALIGNED_ONLY and len(x) % 2)
+            return support.formula(x) * (1.01 if wrong else 1.0)
 
         def seconds(self, call):
             start = clock[0]
@@ -67,19 +71,19 @@ def search(monkeypatch, toy):
             return clock[0] - start
 
         outcomes = {
-            SPILLS: tune.Resources(True, 8),
-            TOO_BIG: tune.Resources(False, 0),
+            SPILLS: Resources(True, 8),
+            TOO_BIG: Resources(False, 0),
             BROKEN: "no",
         }
-        monkeypatch.setitem(stand_ins.BEHAVIOURS, "fused", kernel)
+        monkeypatch.setitem(support.BEHAVIOURS, "fused", kernel)
         monkeypatch.setattr(Cpu, "wall_seconds", seconds)
-        monkeypatch.setattr(tune, "Pool", InThisProcess)
-        monkeypatch.setattr(tune, "_built", {})
+        monkeypatch.setattr(race, "Pool", InThisProcess)
+        monkeypatch.setattr(entries, "_latest", {})
         monkeypatch.setattr(
-            tune, "compile_entry", lambda entry: outcomes.get(entry.tiles, tune.Resources(True, 0))
+            entries, "compile_entry", lambda entry: outcomes.get(entry.tiles, Resources(True, 0))
         )
-        searches = tune.find_searches([toy.case({}), toy.case({"rows": 5})], 90)
-        (finding,) = tune.run_searches(searches, jobs=1, limit=30, budget=math.inf, report=print)
+        searches = find_searches([toy.case({}), toy.case({"rows": 5})], 90)
+        (finding,) = race.run_searches(searches, Cpu.torch_device, Limits(), small=True, say=print)
         return finding, tunable, ran
 
     return run
@@ -96,14 +100,33 @@ def test_the_fastest_correct_tiles_reach_the_launcher(search):
         "skipped": 2,
     }
     assert not {SPILLS, TOO_BIG, BROKEN, *HANGING[2:]} & set(ran)
-    assert tune.store(finding, tiles.user_table(90), {"card": "Invented"})
+    assert store(finding, tiles.user_table(90), {"device": "Invented"})
     assert tunable.tiles(90, "variant") == FAST
+
+
+def test_tiles_that_are_wrong_on_ragged_lengths_do_not_win(search):
+    finding, _, _ = search(ALIGNED_ONLY, FAST)
+    assert finding.dropped[ALIGNED_ONLY].startswith("wrong: at rows=1 ")
+    assert finding.best == FAST
+
+
+@pytest.mark.parametrize("family", ["padded", "short", "packed", "long", "decode", "window"])
+def test_ragged_cases_end_inside_a_tile_and_keep_the_variant(family):
+    case = suite.FAMILIES[family].case({})
+    odd, aligned = ragged_cases(case)
+    assert odd.size("length") % 2 == 1
+    assert aligned.size("length") % 8 == 0 != aligned.size("length") % 32
+    keys = [
+        {search.key for search in find_searches([each], 90) if not search.against_pytorch}
+        for each in (case, odd, aligned)
+    ]
+    assert keys[0] <= keys[1] & keys[2]
 
 
 def test_a_gain_within_the_noise_stores_nothing(search):
     finding, _, _ = search(NEAR)
     assert finding.best == DEFAULT
-    assert not tune.store(finding, tiles.user_table(90), {})
+    assert not store(finding, tiles.user_table(90), {})
     assert not tiles.user_table(90).exists()
     finding.times[NEAR] = Timing(0.9, 0.2, 9)
     assert finding.best == DEFAULT
@@ -112,12 +135,12 @@ def test_a_gain_within_the_noise_stores_nothing(search):
 def test_stored_tiles_that_turn_out_wrong_give_way_to_the_default(search):
     tiles.update_table(tiles.user_table(90), {"toy": {"variant": WRONG}}, {})
     finding, tunable, _ = search()
-    assert tune.store(finding, tiles.user_table(90), {})
+    assert store(finding, tiles.user_table(90), {})
     assert tunable.tiles(90, "variant") == DEFAULT
 
 
 def test_the_suite_reaches_each_kernel_once_per_variant():
-    searches = tune.find_searches(suite.plan(suite.select(["A", "N", "R"]), "quick"), 90)
+    searches = find_searches(suite.plan(suite.select(["A", "N", "R", "F", "L"]), "quick"), 90)
     keys = [(search.kernel, search.variant) for search in searches]
     assert len(keys) == len(set(keys))
     assert {kernel for kernel, _ in keys} >= {
@@ -125,16 +148,18 @@ def test_the_suite_reaches_each_kernel_once_per_variant():
         *("attention_backward_keys", "attention_backward_bias"),
         *("norm_forward", "norm_backward", "rope"),
     }
+    assert {search.case.family for search in searches} >= {"swiglu", "bias-relu", "loss"}
 
 
 def test_a_stored_hopper_entry_hides_no_portable_kernel_from_the_tuner():
     def find():
-        return tune.find_searches(suite.plan(suite.select(["A7"]), "quick"), 90)
+        searches = find_searches(suite.plan(suite.select(["long"]), "quick"), 90)
+        return [search for search in searches if not search.against_pytorch]
 
     def launched(search, chosen):
-        workload = tune._build(search.case, Meta())
-        with tune._using(tune.Entry(search, chosen)), dry_run() as launches:
-            workload.candidates[0].start("forward")(0)
+        workload = suite.build(search.case, suite.META)
+        with entries.using(Entry(search, chosen)), dry_run() as launches:
+            workload.start(workload.candidates[0], "forward")()
         return [launch.name for launch in launches]
 
     first = find()
@@ -152,32 +177,51 @@ def test_a_stored_hopper_entry_hides_no_portable_kernel_from_the_tuner():
 @pytest.mark.slow
 def test_real_tiles_are_screened_by_compiling_them():
     plan = suite.plan(suite.select(["A8"]), "quick")
-    (search,) = tune.find_searches(plan, 86, "attention_decode")
-    assert tune.compile_entry(tune.Entry(search, search.default)) == tune.Resources(True, 0)
-    assert not tune.compile_entry(tune.Entry(search, Tiles(16, 128, 8, 5))).fits
-    assert tune.compile_entry(tune.Entry(search, Tiles(16, 128, 1, 1))).spills
-    assert "power of 2" in tune.compile_entry(tune.Entry(search, Tiles(16, 48, 4, 1)))
+    (search,) = find_searches(plan, 86, "attention_decode")
+    assert compile_entry(Entry(search, search.default)) == Resources(True, 0)
+    assert not compile_entry(Entry(search, Tiles(16, 128, 8, 5))).fits
+    assert compile_entry(Entry(search, Tiles(16, 128, 1, 1))).spills
+    assert "power of 2" in compile_entry(Entry(search, Tiles(16, 48, 4, 1)))
 
 
-def test_a_rehearsal_in_child_processes_writes_nothing(cli):
-    options = ["--rehearse", "--shape", "pairing=half", "--candidates", 2, "--jobs", 1]
+def test_a_dry_run_in_child_processes_writes_nothing(cli):
+    options = ["--dry-run", "--shape", "pairing=half", "--candidates", 2, "--jobs", 1]
     outcome = cli("tune", "rope", *options)
     assert outcome.exit_code == 0
-    assert "Searched 1 of 1 variants. REHEARSAL" in outcome.output
+    assert "Searched 1 of 1 variants. DRY RUN" in outcome.output
     assert "none works" not in outcome.output
     assert not list(Path().iterdir())
 
 
 def test_the_budget_ends_the_search(cli):
-    assert "Searched 0 of" in cli("tune", "rope", "--rehearse", "--budget", 0).output
+    outcome = cli("tune", "rope", "--rehearse", "--budget", 0)
+    assert outcome.exit_code == 75
+    assert "Searched 0 of" in outcome.output
+
+
+def test_the_same_command_goes_on_where_it_stopped(cli, monkeypatch):
+    def one_search(searches, *_, **__):
+        searched.append(searches[0].key)
+        yield Finding(searches[0], times={searches[0].default: Timing(1.0, 0.0, 2)})
+
+    searched = []
+    monkeypatch.setattr(session, "run_searches", one_search)
+    assert cli("tune", "add-norm", "--dry-run", "--dtype", "bf16").exit_code == 75
+    assert cli("tune", "norm", "--dry-run").exit_code == 75
+    outcome = cli("tune", "add-norm", "--dry-run", "--dtype", "bf16")
+    assert outcome.exit_code == 0
+    assert "Searched 2 of 2" in outcome.output
+    cli("tune", "add-norm", "--dry-run", "--dtype", "bf16")
+    assert len(set(searched)) == 3
+    assert searched[3] == searched[0], "a finished search can be repeated"
 
 
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [
         ("", "Tuning needs a GPU"),
-        ("M1 --rehearse", "single ops"),
-        ("R1 --rehearse --kernel nothing", "no tunable kernel"),
+        ("M1 --dry-run", "single ops"),
+        ("R1 --dry-run --kernel nothing", "no tunable kernel"),
     ],
 )
 def test_bad_input_says_what_to_do(cli, arguments, said):
@@ -190,12 +234,15 @@ def test_a_damaged_table_is_named_and_kept(cli):
     path.parent.mkdir()
     path.write_text("{")
     with pytest.raises(ValueError, match=r"tile table .*sm90\.json"):
-        cli("tune", "--rehearse")
+        cli("tune", "--dry-run")
     assert path.read_text() == "{"
 
 
 @pytest.mark.gpu
-def test_on_the_card(cli):
-    outcome = cli("tune", "R1", "--candidates", 3)
+def test_on_the_gpu(cli):
+    outcome = cli("tune", "rope", "--shape", "pairing=half", "--candidates", 3, "--timeout", 120)
     assert outcome.exit_code == 0
     assert "Searched 1 of 1" in outcome.output
+    if Gpu().simulated:
+        assert "SIMULATION" in outcome.output
+        assert not list(Path().rglob("sm*.json"))

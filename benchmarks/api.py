@@ -1,0 +1,91 @@
+"""`ff.bench`: the benchmarks from Python."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fusedformer.benchmarks.cases import suite as catalogue
+from fusedformer.benchmarks.core.device import current_device
+from fusedformer.benchmarks.core.records import BenchRun, CaseResult
+from fusedformer.benchmarks.report import tables
+from fusedformer.benchmarks.report.document import plain_text
+from fusedformer.benchmarks.report.files import write_reports
+from fusedformer.benchmarks.run import session
+from fusedformer.benchmarks.run.runner import Limits
+from fusedformer.benchmarks.run.trial import Peer, is_small
+
+
+@dataclass(frozen=True)
+class BenchReport:
+    """The result of `bench`. Printing it gives the tables of `fusedformer bench`."""
+
+    run: BenchRun
+
+    @property
+    def ok(self) -> bool:
+        """False if fusedformer, or a peer of yours, was wrong or failed."""
+        return not self.run.has_problems
+
+    @property
+    def results(self) -> list[CaseResult]:
+        return self.run.results
+
+    def __str__(self) -> str:
+        timed = self.results if self.run.kind != "checks" else []
+        details = [tables.details(self.run, result) for result in timed]
+        return plain_text([*details, *tables.summary(self.run)])
+
+
+def bench(
+    *families: str,
+    peers: Sequence[Peer] | Mapping[str, Peer] = (),
+    shape: Mapping[str, int | str] | None = None,
+    suite: catalogue.Suite = "standard",
+    seed: int = 0,
+    dry_run: bool = False,
+    output: str | Path | None = None,
+) -> BenchReport:
+    """Check, and on a GPU time, the cases of `families`, in this process.
+
+    Args:
+        families: Their names, as `fusedformer bench --list` gives them.
+        peers: Your own functions for the same work, or `"file.py:function"`. A dict names them.
+        shape: Your own sizes and options, as in `{"length": 777, "dtype": "fp16"}`.
+        suite: `"quick"` leaves out what needs `torch.compile`; `"full"` sweeps the sizes.
+        seed: Draws the data and the odd sizes.
+        dry_run: Go through the peers and the timing at tiny sizes, also without a GPU.
+        output: A new `.json` file, or a folder, for the results and their two reports.
+    """
+    if not families or not all(isinstance(family, str) for family in families):
+        raise TypeError('bench expects the names of families, as in bench("long", peers=[mine]).')
+    if suite not in ("quick", "standard", "full"):
+        raise ValueError(f"Expected suite to be quick, standard or full, got {suite!r}.")
+    device, named = current_device(), _by_name(peers)
+    kind = session.kind_of_run(device, dry_run)
+    chosen, _ = catalogue.runnable(catalogue.select(families))
+    plan = catalogue.plan(
+        chosen, suite, seed=seed, tiny=is_small(kind, device), changes=dict(shape or {})
+    )
+    run = session.begin(device, kind, plan, seed=seed, brief=suite == "quick", peers=list(named))
+    path = session.destination(run, Path(output)) if output else None
+    session.start(run, named, path)
+    list(session.carry_out(run, device, Limits(), named, path))
+    if path:
+        write_reports(run, path)
+    return BenchReport(run)
+
+
+def _by_name(peers: Sequence[Peer] | Mapping[str, Peer]) -> dict[str, Peer]:
+    if isinstance(peers, str) or callable(peers):
+        raise TypeError("Expected a list or a dict of peers, got a single one. Put it in a list.")
+    named = dict(peers) if isinstance(peers, Mapping) else {_name(peer): peer for peer in peers}
+    if len(named) < len(peers):
+        raise ValueError("Two peers have the same name. Pass a dict from names to functions.")
+    for name, peer in named.items():
+        if not (isinstance(peer, str) or callable(peer)):
+            raise TypeError(f"Expected the peer {name} to be a function, got {peer!r}.")
+    return named
+
+
+def _name(peer: Peer) -> str:
+    return peer if isinstance(peer, str) else getattr(peer, "__name__", type(peer).__name__)
