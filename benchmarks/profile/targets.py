@@ -1,71 +1,109 @@
-"""The models that `fusedformer profile` takes, each with a step that runs it."""
+"""The one way to name a model and its step on a command line."""
 
 import importlib
+import importlib.util
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from fusedformer.benchmarks.cases.reference import built_in
 from fusedformer.benchmarks.core.device import Call, Device
+from fusedformer.benchmarks.profile.pretrained import load_pretrained
 
+_BUILT_IN = ("gpt", "encoder-decoder")
 _CONTRACT = "Return (model, inputs), with inputs a tensor, a tuple or a dict; or (model, step)."
 
 
-def load(target: str, device: Device) -> tuple[nn.Module, Call]:
-    if target in ("gpt", "encoder-decoder"):
-        model, forward = built_in(target, device.torch_device, small=not device.is_gpu)
-        return model, _forward_and_backward(model, forward)
-    made = find_function(target)()
+def load(
+    target: str,
+    device: Device,
+    *,
+    batch: int | None = None,
+    length: int | None = None,
+    dtype: str | None = None,
+) -> tuple[nn.Module, Call]:
+    """The model that `target` names, and a step that runs it and returns its outputs."""
+    sizes = {"batch": batch, "length": length, "dtype": dtype}
+    given: dict[str, Any] = {name: value for name, value in sizes.items() if value is not None}
+    small = not device.is_gpu or device.simulated
+    if target in _BUILT_IN:
+        return built_in(target, device.torch_device, small=small, **given)
+    if (":" in target or target.endswith(".py")) and not Path(target).is_dir():
+        return _from_factory(target, given)
+    return load_pretrained(target, device.torch_device, small=small, **given)
+
+
+def find_function(spec: str) -> Callable[..., Any]:
+    """The function that `file.py:name` or `package.module:name` names."""
+    place, _, name = spec.rpartition(":")
+    is_module = all(part.isidentifier() for part in place.split("."))
+    if not name.isidentifier() or not (is_module or place.endswith(".py")):
+        raise ValueError(f"Expected file.py:function or package.module:function, got {spec!r}.")
+    _search_first(Path.cwd())  # As `python -m` does, but a console script does not.
+    try:
+        module = _import_file(place) if place.endswith(".py") else importlib.import_module(place)
+    except ModuleNotFoundError as error:
+        raise ValueError(
+            f"Cannot import {place}: {error}. Run from the folder that holds it, "
+            "or install what is missing."
+        ) from error
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function):
+        raise ValueError(f"{place} has no function {name!r}. Check the name after the colon.")
+    return function
+
+
+def _search_first(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+
+
+def _import_file(file: str) -> ModuleType:
+    """As `python file.py` would run it, beside its neighbours, but not as `__main__`."""
+    path = Path(file).expanduser().resolve()
+    if not path.is_file():
+        raise ValueError(f"There is no file {path}. Check the path before the colon.")
+    _search_first(path.parent)
+    name = path.stem.replace(".", "_")
+    while name in sys.modules:
+        if getattr(sys.modules[name], "__file__", None) == str(path):
+            return sys.modules[name]
+        name += "_"  # The user's `profile.py` must not displace the module of that name.
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _from_factory(target: str, options: Mapping[str, Any]) -> tuple[nn.Module, Call]:
+    factory = find_function(target)
+    try:
+        inspect.signature(factory).bind(**options)
+    except TypeError as error:
+        raise ValueError(
+            f"Cannot call {target}: {error}. A factory takes no arguments but those of --batch, "
+            "--length and --dtype that you give, as keywords."
+        ) from error
+    made = factory(**options)
     if not (isinstance(made, tuple) and len(made) == 2 and isinstance(made[0], nn.Module)):
         raise ValueError(f"{target} returned {type(made).__name__}. {_CONTRACT}")
     model, inputs = made
+    if isinstance(inputs, Mapping):
+        return model, lambda: model(**inputs)
+    if isinstance(inputs, tuple | list):
+        return model, lambda: model(*inputs)
+    if isinstance(inputs, Tensor):
+        return model, lambda: model(inputs)
     if callable(inputs):
         return model, inputs
-    if isinstance(inputs, Mapping):
-        return model, _forward_and_backward(model, lambda: model(**inputs))
-    if isinstance(inputs, Tensor | tuple | list):
-        arguments = [inputs] if isinstance(inputs, Tensor) else inputs
-        return model, _forward_and_backward(model, lambda: model(*arguments))
     raise ValueError(f"{target} returned inputs of type {type(inputs).__name__}. {_CONTRACT}")
-
-
-def find_function(target: str) -> Callable[[], Any]:
-    module_name, _, name = target.partition(":")
-    if not (all(part.isidentifier() for part in module_name.split(".")) and name):
-        raise ValueError(
-            f"Expected gpt, encoder-decoder or package.module:factory, got {target!r}."
-        )
-    if str(Path.cwd()) not in sys.path:
-        sys.path.insert(0, str(Path.cwd()))  # As `python -m` does, but a console script does not.
-    try:
-        module = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        raise ValueError(
-            f"Cannot import {module_name}: {error}. Run from the folder that holds it, "
-            "or install what is missing."
-        ) from error
-    factory: Callable[[], Any] | None = getattr(module, name, None)
-    if not callable(factory):
-        raise ValueError(f"{module_name} has no function {name!r}. Check the name after the colon.")
-    return factory
-
-
-def _forward_and_backward(model: nn.Module, forward: Call) -> Call:
-    """Backward starts from the loss if there is one; else every output gets a random gradient."""
-    gradients: list[Tensor] = []
-
-    def step() -> None:
-        model.zero_grad()
-        outputs = [x for x in tree_leaves(forward()) if isinstance(x, Tensor) and x.requires_grad]
-        outputs = [x for x in outputs if x.ndim == 0][:1] or outputs
-        if not gradients:
-            gradients.extend(torch.randn_like(x) if x.ndim else torch.ones_like(x) for x in outputs)
-        if outputs:
-            torch.autograd.backward(outputs, gradients)
-
-    return step

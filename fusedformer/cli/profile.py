@@ -25,17 +25,20 @@ def profile(
 ) -> None:
     """Show where the time of one step goes, before and after `swap`."""
     from fusedformer.benchmarks.core.device import current_device
-    from fusedformer.benchmarks.profile import nsight, step, targets
+    from fusedformer.benchmarks.profile import nsight, passes, step, targets
     from fusedformer.benchmarks.report.document import show, terminal
     from fusedformer.benchmarks.report.profile import describe
 
     console, device = terminal(), current_device()
     if ncu is not None:
         show(console, [f"Wrote {nsight.run_ncu(target, ncu, output)}"])
-    elif under_ncu:
-        names = nsight.step_under_ncu(*targets.load(target, device), device)
+        return
+    model, forward = targets.load(target, device)
+    run = passes.with_backward(model, forward)
+    if under_ncu:
+        names = nsight.step_under_ncu(model, run, device)
         show(console, [f"fusedformer's kernels in this step: {', '.join(names) or 'none'}"])
     else:
         name = re.sub(r"[^\w.-]+", "-", target)
-        result = step.profile(*targets.load(target, device), folder=output, name=name)
+        result = step.profile(model, run, folder=output, name=name)
         show(console, describe(result, rows))

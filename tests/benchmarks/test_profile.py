@@ -103,8 +103,6 @@ def test_the_command(cli, factories, target):
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [
-        ("bert", "Expected gpt, encoder-decoder or package.module:factory"),
-        ("my_models.py", "Expected gpt"),
         ("absent:make", "Cannot import absent"),
         ("my_models:absent", "has no function 'absent'"),
         ("my_models:alone", r"Return \(model, inputs\)"),
