@@ -63,6 +63,12 @@ def empty_dense(like: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
 
 
+@triton.constexpr_function
+def block_for(count: int) -> int:
+    """The power of two that holds `count` columns."""
+    return 1 << (count - 1).bit_length()
+
+
 @triton.jit
 def tile_rows(index: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     """The `[ROWS, 1]` row numbers of tile `index`, in 64 bits."""

@@ -108,21 +108,33 @@ _gradients_op = opaque(
 )
 
 
-def _save_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, weight, bias, kind, _, eps, weight_offset = inputs
-    ctx.options = (0.0, kind, eps, weight_offset)
-    ctx.save_for_backward(x, output[1], weight, bias, None)
-    ctx.mark_non_differentiable(output[1])
+def _save(
+    ctx: Any, h: Tensor, statistics: Tensor, inputs: tuple[Any, ...], keys: Tensor | None
+) -> None:
+    _, weight, bias, kind, ctx.out_dtype, eps, weight_offset = inputs[:7]
+    ctx.options = (kind, eps, weight_offset)
+    ctx.recompute = _recompute
+    ctx.save_for_backward(h, statistics, weight, bias, keys)
+    ctx.mark_non_differentiable(statistics)
     ctx.set_materialize_grads(False)
+
+
+def _save_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.dropout_p = 0.0
+    _save(ctx, inputs[0], output[1], inputs, None)
 
 
 def _save_add_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    _, weight, bias, kind, _, eps, weight_offset, x, x_bias, keys, dropout_p = inputs
-    ctx.options = (dropout_p, kind, eps, weight_offset)
+    x, x_bias, keys, ctx.dropout_p = inputs[7:]
     ctx.branch_dtypes = (x.dtype, None if x_bias is None else x_bias.dtype)
-    ctx.save_for_backward(output[2], output[1], weight, bias, keys)
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
+    _save(ctx, output[2], output[1], inputs, keys)
+
+
+def _recompute(ctx: Any) -> Tensor:
+    """The normalized output again, for the backward pass of a layer that did not keep it."""
+    h, _, weight, bias, _ = ctx.saved_tensors
+    kind, eps, weight_offset = ctx.options
+    return norm_op(h, weight, bias, kind, ctx.out_dtype, eps, weight_offset)[0]
 
 
 def _backward(
@@ -136,10 +148,10 @@ def _backward(
     h, statistics, weight, bias, keys = ctx.saved_tensors
     needs = ctx.needs_input_grad
     if grad_out is None or torch.is_grad_enabled():
-        dh, dweight, dbias = _naive_backward(grad_out, grad_h, h, weight, bias, *ctx.options[1:])
+        dh, dweight, dbias = _naive_backward(grad_out, grad_h, h, weight, bias, *ctx.options)
         dx = dh
         if dh is not None and keys is not None:
-            dx = dh * dropout_factors(keys, h.shape[-1], ctx.options[0]).to(dh.dtype).view(h.shape)
+            dx = dh * dropout_factors(keys, h.shape[-1], ctx.dropout_p).to(dh.dtype).view(h.shape)
         wants_sum = dx is not None and x_bias_dtype is not None
         dx_bias = dx.reshape(-1, h.shape[-1]).sum(0) if dx is not None and wants_sum else None
         return Gradients(dh, dx, dweight, dbias, dx_bias)
@@ -153,7 +165,7 @@ def _backward(
         bias.dtype if needs[2] else None,
         x_bias_dtype,
     )
-    settings: tuple[Any, ...] = (*ctx.options, *dtypes)
+    settings: tuple[Any, ...] = (ctx.dropout_p, *ctx.options, *dtypes)
     found = iter(_gradients_op(grad_out, grad_h, h, statistics, weight, keys, *settings))
     dh, dx, dweight, dbias, dx_bias = [None if dtype is None else next(found) for dtype in dtypes]
     return Gradients(dh, dh if shared else dx, dweight, dbias, dx_bias)

@@ -43,7 +43,7 @@ def rope(
     Returns:
         The shape and dtype of `x`.
     """
-    _check("x", x, cos, sin, positions, per_feature)
+    check_rotation("x", x, cos, sin, positions, per_feature)
     if not uses_kernels(x):
         return reference.rope(
             x, cos, sin, interleaved=interleaved, positions=positions, per_feature=per_feature
@@ -68,8 +68,8 @@ def rope_qk(
     They share a head dim, and may differ in heads, strides and dtype, and without `positions` in
     length.
     """
-    _check("q", q, cos, sin, positions, per_feature)
-    _check("k", k, cos, sin, positions, per_feature)
+    check_rotation("q", q, cos, sin, positions, per_feature)
+    check_rotation("k", k, cos, sin, positions, per_feature)
     if q.shape[-1] != k.shape[-1]:
         raise ValueError(
             f"q and k must have one head dim, got {q.shape[-1]} and {k.shape[-1]}. "
@@ -97,9 +97,10 @@ def _with_heads(x: Tensor) -> Tensor:
     return x[:, None] if x.ndim == 3 else x[None, None]
 
 
-def _check(
+def check_rotation(
     name: str, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, per_feature: bool
 ) -> None:
+    """Raise unless the tables can rotate `x` at these positions."""
     check_floating(name, x)
     if x.ndim < 2:
         raise ValueError(f"{name} must be [..., length, head_dim], got shape {list(x.shape)}.")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.common.rowwise import RowShape, row_tunable
+from fusedformer.kernels.common.rowwise import RowShape, block_for, row_tunable
 from fusedformer.kernels.common.strided import Strided, address, strided
 from fusedformer.kernels.rope.rotation import (
     Angles,
@@ -111,11 +111,6 @@ def rope(
         _rotate_one_tile(k, program - q_programs, angles, index, DIM, ROWS, INVERSE)
 
 
-@triton.constexpr_function
-def _block(count: int) -> int:
-    return 1 << (count - 1).bit_length()
-
-
 @triton.jit
 def _rotate_one_tile(
     operand: Operand,
@@ -143,20 +138,20 @@ def _rotate_one_tile(
     target = address(operand.target, batch, heads, seq[:, None], 0)
 
     if angles.INTERLEAVED:
-        features = tl.arange(0, _block(DIM)).to(tl.int64)[None, :]
+        features = tl.arange(0, block_for(DIM)).to(tl.int64)[None, :]
         inside = valid[:, None] & (features < DIM)
         tile = tl.load(source + features * operand.source.dim, inside, 0.0)
         rotated = rotate_tile(tile, angles, batch, positions, valid, INVERSE)
         tl.store(target + features * operand.target.dim, rotated, inside)
     else:
         # Loading the halves apart puts both members of a pair in one thread, at any width.
-        low = tl.arange(0, _block(PAIRS)).to(tl.int64)[None, :]
+        low = tl.arange(0, block_for(PAIRS)).to(tl.int64)[None, :]
         high = low + PAIRS
         inside = valid[:, None] & (low < PAIRS)
         first = tl.load(source + low * operand.source.dim, inside, 0.0)
         second = tl.load(source + high * operand.source.dim, inside, 0.0)
         if DIM > 2 * PAIRS:
-            rest = 2 * PAIRS + tl.arange(0, _block(DIM - 2 * PAIRS)).to(tl.int64)[None, :]
+            rest = 2 * PAIRS + tl.arange(0, block_for(DIM - 2 * PAIRS)).to(tl.int64)[None, :]
             passing = valid[:, None] & (rest < DIM)
             unturned = tl.load(source + rest * operand.source.dim, passing, 0.0)
             known = in_table(angles, positions)[:, None]

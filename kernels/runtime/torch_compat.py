@@ -46,6 +46,11 @@ def is_intercepted() -> bool:
     )
 
 
+def has_saved_tensor_hooks() -> bool:
+    """Whether checkpointing, offloading or the like handles what autograd saves."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def in_backward() -> bool:
     """Whether autograd's engine is running this code."""
     return torch._C._current_graph_task_id() != -1

@@ -17,6 +17,7 @@ from fusedformer import interpret
 from fusedformer.kernels.activation.bias_relu import bias_relu_dropout
 from fusedformer.kernels.activation.gated import gated_linear
 from fusedformer.kernels.offline.compiler import dry_run
+from fusedformer.kernels.rope.normed import rms_norm_rope_qk
 from tests.kernels.rows.support import LAYOUTS, lay_out, leaf
 
 WIDTH = 8
@@ -37,8 +38,9 @@ def labels(x):
     return torch.arange(x.shape[2], device=x.device).expand(x.shape[:3]) % 5
 
 
-def angles(x):
-    turns = torch.arange(x.shape[2], device=x.device)[:, None] * torch.arange(1, 4, device=x.device)
+def angles(x, pairs=3):
+    positions = torch.arange(x.shape[2], device=x.device)
+    turns = positions[:, None] * torch.arange(1, pairs + 1, device=x.device)
     return turns.cos(), turns.sin()
 
 
@@ -52,6 +54,11 @@ def rope_qk(x):
     return q * k
 
 
+def normed_rope(x, q_weight, k_weight):
+    q, k = rms_norm_rope_qk(x, x[:, :1], q_weight, k_weight, *angles(x, 4), weight_offset=1.0)
+    return q * k
+
+
 VECTOR, PROJECTION = (WIDTH,), [(5, WIDTH), (5,)]
 OPS = {
     "layer_norm": Op(lambda x, *p: ff.layer_norm(x, WIDTH, *p), [VECTOR] * 2, "norm_forward"),
@@ -62,6 +69,7 @@ OPS = {
     "add_norm": Op(add_norm, [VECTOR] * 3, "norm_forward"),
     "rope": Op(lambda x: ff.rope(x, *angles(x)), [], "rope"),
     "rope_qk": Op(rope_qk, [], "rope"),
+    "normed_rope": Op(normed_rope, [VECTOR] * 2, "norm_rope_forward"),
     "learned_rope": Op(lambda x, cos, sin: ff.rope(x, cos, sin), [(40, 4)] * 2, "rope"),
     "activation": Op(bias_relu_dropout, [VECTOR], "activation_forward"),
     "swiglu": Op(lambda x, up: ff.swiglu(x, up.expand(x.shape)), [VECTOR], "gated_activation"),
