@@ -4,22 +4,26 @@ from torch import Tensor
 
 from fusedformer.kernels.attention.checks import Alignment, BlindRows, Window
 from fusedformer.kernels.attention.dispatch import solve
+from fusedformer.kernels.attention.masks import PreparedMask
 from fusedformer.kernels.attention.normalize import padded_problem, varlen_problem
 from fusedformer.kernels.rope.tables import RopeTables
+from fusedformer.kernels.runtime.plans.cache import planned
 
 
+@planned
 def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     *,
-    mask: Tensor | None = None,
+    mask: Tensor | PreparedMask | None = None,
     causal: bool = False,
     scale: float | None = None,
     dropout_p: float = 0.0,
     rope: RopeTables | None = None,
     q_offset: int | Tensor | None = None,
     kv_lengths: Tensor | None = None,
+    block_table: Tensor | None = None,
     window: Window | None = None,
     softcap: float | None = None,
     bias: Tensor | None = None,
@@ -36,13 +40,15 @@ def attention(
         q: `[B, H, Lq, D]`, with any strides.
         k: `[B, Hkv, Lk, D]`. Query head `h` reads key head `h // (H // Hkv)`.
         v: `[B, Hkv, Lk, Dv]`.
-        mask: Bool, True where visible; broadcasts to `[B, H, Lq, Lk]`.
+        mask: Bool, True where visible; broadcasts to `[B, H, Lq, Lk]`. Or a `prepare_mask` result.
         causal: Hide the keys after each query's position.
         scale: By default `D**-0.5`.
         dropout_p: Dropout on the probabilities, whatever the training mode.
         rope: Rotate `q` and `k` at their positions first.
         q_offset: Query `i` is at position `q_offset + i`, key `j` at `j`. An int or `[B]`.
         kv_lengths: `[B]`. Keys and values past it are never read.
+        block_table: `[B, pages per sample]`, for a paged KV cache. Then `k` and `v` are
+            `[pages, Hkv, page size, D]`, and key `j` lies in page `block_table[b, j // page size]`.
         window: `(left, right)` in keys, the query's own not counted; `None` is unbounded.
         softcap: Scores become `softcap * tanh(scores / softcap)`, before the bias.
         bias: Added to the scores; broadcasts like `mask`, and may hold -inf.
@@ -64,6 +70,7 @@ def attention(
         rope=rope,
         q_offset=q_offset,
         kv_lengths=kv_lengths,
+        block_table=block_table,
         window=window,
         softcap=softcap,
         bias=bias,
@@ -75,18 +82,20 @@ def attention(
     return solve(problem)[0]
 
 
+@planned
 def attention_with_lse(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     *,
-    mask: Tensor | None = None,
+    mask: Tensor | PreparedMask | None = None,
     causal: bool = False,
     scale: float | None = None,
     dropout_p: float = 0.0,
     rope: RopeTables | None = None,
     q_offset: int | Tensor | None = None,
     kv_lengths: Tensor | None = None,
+    block_table: Tensor | None = None,
     window: Window | None = None,
     softcap: float | None = None,
     bias: Tensor | None = None,
@@ -107,6 +116,7 @@ def attention_with_lse(
         rope=rope,
         q_offset=q_offset,
         kv_lengths=kv_lengths,
+        block_table=block_table,
         window=window,
         softcap=softcap,
         bias=bias,
@@ -120,12 +130,13 @@ def attention_with_lse(
     return out, lse
 
 
+@planned
 def varlen_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_k: Tensor | None,
     max_seqlen_q: int,
     max_seqlen_k: int,
     *,
@@ -135,6 +146,7 @@ def varlen_attention(
     dropout_p: float = 0.0,
     rope: RopeTables | None = None,
     kv_lengths: Tensor | None = None,
+    block_table: Tensor | None = None,
     window: Window | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
@@ -153,6 +165,8 @@ def varlen_attention(
         max_seqlen_q: At least the longest sequence's queries.
         max_seqlen_k: At least its keys.
         kv_lengths: `[sequences]`. Only so many of each sequence's keys are used.
+        block_table: `[sequences, pages per sequence]`, for a paged KV cache. Then `k` and `v` are
+            `[pages, page size, Hkv, D]`, and `cu_seqlens_k` may be `None` if `kv_lengths` is given.
         align: Whether the first or the last query and key of a sequence share a position. Needed
             with `causal` or `window` if their counts differ.
 
@@ -172,6 +186,7 @@ def varlen_attention(
         dropout_p=dropout_p,
         rope=rope,
         kv_lengths=kv_lengths,
+        block_table=block_table,
         window=window,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
@@ -181,12 +196,13 @@ def varlen_attention(
     return solve(problem)[0].squeeze(0).transpose(0, 1)
 
 
+@planned
 def varlen_attention_with_lse(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_k: Tensor | None,
     max_seqlen_q: int,
     max_seqlen_k: int,
     *,
@@ -196,6 +212,7 @@ def varlen_attention_with_lse(
     dropout_p: float = 0.0,
     rope: RopeTables | None = None,
     kv_lengths: Tensor | None = None,
+    block_table: Tensor | None = None,
     window: Window | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
@@ -217,6 +234,7 @@ def varlen_attention_with_lse(
         dropout_p=dropout_p,
         rope=rope,
         kv_lengths=kv_lengths,
+        block_table=block_table,
         window=window,
         softcap=softcap,
         alibi_slopes=alibi_slopes,

@@ -8,8 +8,10 @@ from torch import Tensor
 from fusedformer.kernels.attention.launch_backward import allocate_backward, run_backward
 from fusedformer.kernels.attention.launch_forward import allocate_forward, run_forward
 from fusedformer.kernels.attention.naive import naive
+from fusedformer.kernels.attention.plain_inputs import with_plain_inputs
 from fusedformer.kernels.attention.problem import DIFFERENTIABLE, SCHEMA, TENSORS, Problem
 from fusedformer.kernels.runtime.op import differentiable, is_traced, naive_gradients, opaque
+from fusedformer.kernels.runtime.plans.cache import planned
 
 _FIELDS = len(Problem._fields)
 
@@ -21,6 +23,9 @@ _backward_op = opaque(
     f"({SCHEMA}, Tensor out, Tensor lse, Tensor saved, Tensor d_out, Tensor? d_lse, "
     "bool needs_bias, bool needs_sinks) -> Tensor[]",
 )
+
+
+_run_backward = planned(lambda *args: run_backward(Problem(*args[:_FIELDS]), *args[_FIELDS:]))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
@@ -39,8 +44,9 @@ def _backward(
         d_out = torch.zeros_like(out)
     gradients: list[Tensor | None]
     if torch.is_grad_enabled():
+        plain = with_plain_inputs(Problem(*arguments))
         gradients = naive_gradients(
-            lambda *inputs: naive(Problem(*inputs, *arguments[DIFFERENTIABLE:]), d_lse is not None),
+            lambda *inputs: naive(Problem(*inputs, *plain[DIFFERENTIABLE:]), d_lse is not None),
             arguments[:DIFFERENTIABLE],
             (d_out, d_lse),
         )
@@ -50,7 +56,7 @@ def _backward(
         if is_traced(d_out) or is_traced(out):
             found = _backward_op(*arguments, *extras)
         else:
-            found = run_backward(Problem(*arguments), *extras, not (needs_bias or needs_sinks))
+            found = _run_backward(*arguments, *extras, not (needs_bias or needs_sinks))
         gradients = [*found[:3], found[3] if needs_bias else None]
         gradients.append(found[-1] if needs_sinks else None)
     return (*gradients, *[None] * (_FIELDS - DIFFERENTIABLE))

@@ -23,9 +23,11 @@ Alignment = Literal["top_left", "bottom_right"]
 BlindRows = Literal["zeros", "mean"]
 
 
-def check_inputs(q: Tensor, k: Tensor, v: Tensor, layout: str) -> tuple[Tensor, Tensor, Tensor]:
-    """Check what holds for any `layout`, and follow autocast."""
-    for name, x in (("q", q), ("k", k), ("v", v)):
+def check_inputs(
+    q: Tensor, k: Tensor, v: Tensor, q_layout: str, kv_layout: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Check what holds for any layout, and follow autocast."""
+    for name, x, layout in (("q", q, q_layout), ("k", k, kv_layout), ("v", v, kv_layout)):
         check_floating(name, x)
         check_device(name, x, q.device)
         if x.ndim != layout.count(",") + 1:
@@ -55,10 +57,12 @@ def check_shapes(p: Problem) -> None:
     q, k, v = p.q, p.k, p.v
     batch, heads, q_len, dim = q.shape
     kv_batch, kv_heads, k_len, key_dim = k.shape
+    if p.block_table is not None:
+        k_len *= p.block_table.shape[1]
     expected = None
     if k.shape[:3] != v.shape[:3]:
         expected = "k and v must agree in batch size, heads and length"
-    elif batch != kv_batch or dim != key_dim:
+    elif (batch != kv_batch and p.block_table is None) or dim != key_dim:
         expected = "q and k must agree in batch size and head dim"
     elif heads != kv_heads and (kv_heads == 0 or heads % kv_heads != 0):
         expected = "the heads of q must be a multiple of those of k and v"
@@ -73,45 +77,57 @@ def check_shapes(p: Problem) -> None:
         )
 
 
-def check_mask(mask: Tensor | None, p: Problem) -> Tensor | None:
-    if mask is None:
-        return None
+def check_mask(mask: object) -> Tensor:
+    """A bool tensor, made four-dimensional."""
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
         raise TypeError(
-            f"mask must be a bool tensor, True where a key is visible, got "
-            f"{getattr(mask, 'dtype', type(mask).__name__)}. Use `mask != 0` for ones and "
-            "zeros, or pass an additive mask as `bias=`."
+            "mask must be a bool tensor, True where a key is visible, got "
+            f"{getattr(mask, 'dtype', type(mask).__name__)}. Use `mask != 0` for ones and zeros, "
+            "pass an additive mask as `bias=`, and a BlockMask through `prepare_mask`."
         )
-    return _broadcastable("mask", mask, p)
+    return _four_dimensional("mask", mask)
 
 
 def check_bias(bias: Tensor | None, p: Problem) -> Tensor | None:
     if bias is None:
         return None
     check_floating("bias", bias)
-    return _broadcastable("bias", bias, p)
+    check_device("bias", bias, p.q.device)
+    bias = _four_dimensional("bias", bias)
+    check_broadcasts("bias", tuple(bias.shape), p)
+    return bias
 
 
-def _broadcastable(name: str, tensor: Tensor, p: Problem) -> Tensor:
-    """A mask or bias, made four-dimensional."""
-    check_device(name, tensor, p.q.device)
+def _four_dimensional(name: str, tensor: Tensor) -> Tensor:
+    if tensor.ndim > 4:
+        raise ValueError(
+            f"{name} must broadcast to [batch, heads, queries, keys], got {list(tensor.shape)}."
+        )
+    return tensor if tensor.ndim == 4 else tensor[(None,) * (4 - tensor.ndim)]
+
+
+def check_broadcasts(name: str, shape: tuple[int, ...], p: Problem) -> None:
     full = (*p.q.shape[:2], *p.longest)
-    if tensor.ndim < 4:
-        tensor = tensor[(None,) * (4 - tensor.ndim)]
-    if tensor.ndim > 4 or any(a != b and a != 1 for a, b in zip(tensor.shape, full, strict=True)):
+    if any(own != size and own != 1 for own, size in zip(shape, full, strict=True)):
         raise ValueError(
             f"{name} must broadcast to [batch, heads, queries, keys] = {list(full)}, got "
-            f"{list(tensor.shape)}. For [batch, keys], pass {name}[:, None, None]."
+            f"{list(shape)}. For [batch, keys], pass {name}[:, None, None]."
         )
-    return tensor
 
 
-def check_blind_rows(blind_rows: str, p: Problem) -> None:
-    only_a_mask = not p.banded and p.bias is None and p.kv_lengths is None
-    if blind_rows != "zeros" and not (blind_rows == "mean" and only_a_mask):
+def check_blind_rows(blind_rows: str, other_restrictions: bool = False) -> None:
+    if blind_rows != "zeros" and (blind_rows != "mean" or other_restrictions):
         raise ValueError(
-            "blind_rows must be 'zeros', or 'mean' without causal, window, kv_lengths and "
-            f"bias, got {blind_rows!r}. Put those restrictions into `mask`."
+            "blind_rows must be 'zeros', or 'mean' without causal, window and kv_lengths, got "
+            f"{blind_rows!r}. Put those restrictions into `mask`."
+        )
+
+
+def check_prepared_for(blind_rows: str, prepared_for: str) -> None:
+    if blind_rows not in ("zeros", prepared_for):
+        raise ValueError(
+            f"blind_rows={blind_rows!r} needs a mask that was prepared for it, got one for "
+            f"{prepared_for!r}. Call prepare_mask(mask, blind_rows='mean')."
         )
 
 
@@ -191,7 +207,7 @@ def check_per_sample(name: str, values: Tensor, p: Problem, lowest: int, highest
         raise ValueError(
             f"{name} must have one entry per sample, [{p.samples}], got {list(values.shape)}."
         )
-    if _on_host(values) and not all(lowest <= value <= highest for value in values.tolist()):
+    if on_host(values) and not all(lowest <= value <= highest for value in values.tolist()):
         raise ValueError(f"{name} must lie between {lowest} and {highest}, got {values.tolist()}.")
     return values.contiguous()
 
@@ -200,7 +216,7 @@ def check_kv_lengths(kv_lengths: Tensor | None, p: Problem) -> Tensor | None:
     if kv_lengths is None:
         return None
     kv_lengths = check_per_sample("kv_lengths", kv_lengths, p, 0, p.longest[1])
-    if p.cu_seqlens_k is not None and _on_host(kv_lengths):
+    if p.cu_seqlens_k is not None and on_host(kv_lengths):
         stored = p.cu_seqlens_k.diff()
         if (kv_lengths > stored).any():
             raise ValueError(
@@ -210,29 +226,36 @@ def check_kv_lengths(kv_lengths: Tensor | None, p: Problem) -> Tensor | None:
     return kv_lengths
 
 
-def check_cu_seqlens(name: str, cu_seqlens: Tensor, packed: Tensor, longest: int) -> Tensor:
+def check_cu_seqlens(
+    name: str, cu_seqlens: Tensor | None, device: torch.device, tokens: int | None, longest: int
+) -> Tensor:
+    """`tokens` is how many the packed tensor holds, unless it is paged."""
     check_indices(name, cu_seqlens)
-    check_device(name, cu_seqlens, packed.device)
+    assert cu_seqlens is not None
+    check_device(name, cu_seqlens, device)
     if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] < 2:
         raise ValueError(
             f"{name} must list where each sequence starts and where the last one ends, as in "
             f"[0, 4, 9], got shape {list(cu_seqlens.shape)}."
         )
-    if not isinstance(longest, int | torch.SymInt) or not 0 <= longest < POSITION_LIMIT:
-        raise ValueError(f"max_seqlen must be a Python int from 0 up, got {longest!r}.")
-    if _on_host(cu_seqlens):
+    if on_host(cu_seqlens):
         lengths = cu_seqlens.diff()
-        if cu_seqlens[0] < 0 or lengths.min() < 0 or cu_seqlens[-1] > packed.shape[0]:
-            raise ValueError(
-                f"{name} must not decrease, and must stay within the {packed.shape[0]} tokens, "
-                f"got {cu_seqlens}."
-            )
+        if cu_seqlens[0] < 0 or lengths.min() < 0:
+            raise ValueError(f"{name} must not be negative or decrease, got {cu_seqlens}.")
+        if tokens is not None and cu_seqlens[-1] > tokens:
+            raise ValueError(f"{name} must stay within the {tokens} tokens, got {cu_seqlens}.")
         if lengths.max() > longest:
             raise ValueError(
                 f"{name} holds a sequence of {int(lengths.max())} tokens, but its max_seqlen is "
                 f"{longest}. Pass the longest length."
             )
     return cu_seqlens.contiguous()
+
+
+def check_max_seqlen(longest: int) -> int:
+    if not isinstance(longest, int | torch.SymInt) or not 0 <= longest < POSITION_LIMIT:
+        raise ValueError(f"max_seqlen must be a Python int from 0 up, got {longest!r}.")
+    return longest
 
 
 def check_sequence_counts(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> None:
@@ -263,11 +286,11 @@ def _lengths_may_differ(p: Problem) -> bool:
         return True
     if p.q.shape[2] != p.k.shape[2] or p.max_seqlen_q != p.max_seqlen_k:
         return True
-    if not _on_host(p.cu_seqlens_q):
+    if not on_host(p.cu_seqlens_q):
         return False
     return not torch.equal(p.cu_seqlens_q.diff().long(), p.cu_seqlens_k.diff().long())
 
 
-def _on_host(values: Tensor) -> bool:
+def on_host(values: Tensor) -> bool:
     """In the interpreter CPU tensors play device tensors, whose values the host never reads."""
     return is_readable(values) and not uses_kernels(values)

@@ -1,18 +1,19 @@
 """What runs ahead of the attention op: dropout's draw, block masks, and rotating the keys.
 
 These are ops of their own, so the compiler and checkpointing see the draw, and a compiled model
-summarises a mask once for all its layers.
+packs a mask once for all its layers.
 """
 
 import torch
 from torch import Tensor
 
 from fusedformer.kernels.attention.autograd import attention_op
-from fusedformer.kernels.attention.device.block_mask import build_block_mask
 from fusedformer.kernels.attention.device.loads import padded_width
 from fusedformer.kernels.attention.heuristics import SHORT
-from fusedformer.kernels.attention.kernel_call import heads_inside_rows
+from fusedformer.kernels.attention.launch_block_mask import bias_block_mask, pack_mask
+from fusedformer.kernels.attention.layout import heads_inside_rows
 from fusedformer.kernels.attention.naive import naive
+from fusedformer.kernels.attention.plain_inputs import with_plain_inputs
 from fusedformer.kernels.attention.problem import Problem
 from fusedformer.kernels.common.dropout import draw_keys
 from fusedformer.kernels.common.varlen import token_places
@@ -24,14 +25,16 @@ from fusedformer.kernels.runtime.backend import uses_kernels
 def solve(p: Problem, with_lse: bool = False) -> tuple[Tensor, Tensor | None]:
     """The output of a checked problem, and its log-sum-exp at least if that is asked for."""
     if not uses_kernels(p.q):
-        out, lse = naive(p, with_lse)
+        out, lse = naive(with_plain_inputs(p), with_lse)
         if heads_inside_rows(p.q):
             out = out.transpose(1, 2).contiguous().transpose(1, 2)
         return out, lse
     if p.cos is not None and p.sin is not None:
         p = _with_rotation(p, p.cos, p.sin)
-    if p.mask is not None or p.bias is not None:
-        p = _with_block_masks(p)
+    if p.mask is not None:
+        p = _with_packed_mask(p, p.mask)
+    if p.bias is not None and _may_be_a_mask(p.bias, p):
+        p = p._replace(bias_block_mask=bias_block_mask(p.bias))
     if p.dropout_p:
         batch, heads, rows, _ = p.q.shape
         keys = draw_keys(batch * heads * rows, p.longest[1], p.q.device)
@@ -53,24 +56,14 @@ def _trains(tensor: Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
-def _compact(mask_or_bias: Tensor) -> Tensor:
-    """Undo `expand`, so that each value is summarised once."""
-    for axis in range(4):
-        if mask_or_bias.stride(axis) == 0 and mask_or_bias.shape[axis] > 1:
-            mask_or_bias = mask_or_bias.narrow(axis, 0, 1)
-    return mask_or_bias
+def _with_packed_mask(p: Problem, mask: Tensor) -> Problem:
+    block_mask, bits = pack_mask(mask, p.average_masked_rows)
+    return p._replace(mask=None, mask_bits=bits, block_mask=block_mask)
 
 
-def _with_block_masks(p: Problem) -> Problem:
-    k_len = p.k.shape[2]
-    if _is_short(k_len):
-        return p
-    if p.mask is not None:
-        p = p._replace(block_mask=build_block_mask(_compact(p.mask), k_len, p.average_masked_rows))
-    # A bias that is learnt is dense. Any other may well be a float mask.
-    if p.bias is not None and not p.bias.requires_grad:
-        p = p._replace(bias_block_mask=build_block_mask(_compact(p.bias), k_len, False))
-    return p
+def _may_be_a_mask(bias: Tensor, p: Problem) -> bool:
+    """A bias that is learnt is dense. Under a finite masked score, its -inf hides nothing."""
+    return not (bias.requires_grad or p.average_masked_rows or _is_short(p.longest[1]))
 
 
 def _with_rotation(p: Problem, cos: Tensor, sin: Tensor) -> Problem:

@@ -4,6 +4,12 @@ import functools
 import itertools
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
+from fusedformer.kernels.attention.device.loads import padded_width
+from fusedformer.kernels.attention.layout import compact
+from fusedformer.kernels.attention.problem import Problem
 from fusedformer.kernels.runtime.backend import SHARED_MEMORY
 from fusedformer.kernels.runtime.language import triton
 from fusedformer.kernels.tiles import Tiles, Tunable
@@ -36,6 +42,28 @@ class Variant(NamedTuple):
         flags = ["banded"] * self.banded + ["extras"] * self.extras + ["rope"] * self.rotated
         sizes = f"d{self.dim} q{self.queries} k{self.keys} pair{self.mask_bytes}"
         return " ".join([self.precision, sizes, *flags])
+
+
+def _precision(q: Tensor) -> str:
+    if q.dtype != torch.float32:
+        return "half"
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "fp32"
+
+
+def variant_of(p: Problem) -> Variant:
+    mask_bytes = int(p.mask_by_query)
+    if p.bias is not None and compact(p.bias).shape[2] > 1:
+        mask_bytes += p.bias.element_size()
+    return Variant(
+        precision=_precision(p.q),
+        dim=padded_width(max(p.q.shape[3], p.v.shape[3])),
+        queries=length_class(p.longest[0]),
+        keys=length_class(p.longest[1]),
+        banded=p.banded,
+        mask_bytes=mask_bytes,
+        extras=bool(p.dropout_p) or p.softcap is not None or p.slopes is not None,
+        rotated=p.cos is not None,
+    )
 
 
 def is_wide(variant: Variant) -> bool:

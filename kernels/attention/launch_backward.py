@@ -1,28 +1,34 @@
 """The backward pass: allocate, choose between one kernel and two, launch."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attention import heuristics
+from fusedformer.kernels.attention import heuristics, splits
 from fusedformer.kernels.attention.device.gradients import RowBuffers
-from fusedformer.kernels.attention.device.loads import ABSENT, Operand, tensor_ref
+from fusedformer.kernels.attention.device.loads import ABSENT, Operand, operand
 from fusedformer.kernels.attention.hopper import selection as hopper
-from fusedformer.kernels.attention.kernel_call import (
-    KernelCall,
-    broadcast,
-    empty_like_heads,
-    operand,
-)
+from fusedformer.kernels.attention.kernel_call import KernelCall
+from fusedformer.kernels.attention.layout import aligned, empty_like_heads
 from fusedformer.kernels.attention.portable.backward import (
     attention_backward_keys,
     attention_backward_queries,
 )
 from fusedformer.kernels.attention.portable.bias_gradient import attention_backward_bias
 from fusedformer.kernels.attention.problem import Problem
-from fusedformer.kernels.common.strided import strided
+from fusedformer.kernels.common.strided import broadcast
 from fusedformer.kernels.runtime.launch import ceil_div
+
+
+class _Inputs(NamedTuple):
+    """What every pass recomputes its tiles from."""
+
+    q: Operand
+    k: Operand
+    v: Operand
+    d_out: Operand
 
 
 def allocate_backward(problem: Problem, needs_bias: bool, needs_sinks: bool) -> list[Tensor]:
@@ -67,88 +73,120 @@ def run_backward(
     if d_out.stride(3) != 1:
         # Each of its tiles is read many times, and these would be read element by element.
         d_out = d_out.contiguous()
-    one_tile = heuristics.fits_one_tile(call.architecture, call.variant)
-
-    whole_bias, summed_bias = None, None
-    if needs_bias:
-        d_bias = gradients[3]
-        if d_bias.shape != (*lse.shape, call.k_rows):
-            summed_bias = d_bias
-        else:
-            skips = call.variant.banded or problem.kv_lengths is not None
-            skips = skips or call.runs(call.max_seqlen_k) == "block_mask"
-            whole_bias = strided(d_bias.zero_() if skips and not one_tile else d_bias)
-    delta = None
-    if not one_tile or summed_bias is not None or needs_sinks:
-        delta = torch.empty_like(lse)
+    one_pass = heuristics.fits_one_tile(call.architecture, call.variant)
+    # The passes store the gradient of a full-size bias as they go. Any other takes a pass more.
+    whole_bias = needs_bias and gradients[3].shape == (*lse.shape, call.k_rows)
+    summed_bias = needs_bias and not whole_bias
+    d_bias = _whole_bias_target(call, gradients[3], one_pass) if whole_bias else None
+    delta = torch.empty_like(lse) if not one_pass or summed_bias or needs_sinks else None
     buffers = RowBuffers(saved, None if d_lse is None else d_lse.contiguous(), delta)
 
-    incoming = operand(d_out)
-    dq_target = Operand(tensor_ref(dq), call.angles)
-    targets = (Operand(tensor_ref(dk), call.angles), operand(dv))
-    q = call.q
-    if one_tile:
-        _keys_pass(call, (q, call.k, call.v, incoming, dq_target, *targets, whole_bias, buffers))
+    inputs = _Inputs(call.q, call.k, call.v, operand(d_out))
+    if one_pass:
+        _keys_pass(call, inputs, buffers, dq, dk, dv, d_bias)
     elif not hopper.try_backward(call, out, d_out, buffers, gradients):
-        rotated_q = ABSENT if call.angles is None else operand(torch.empty_like(dq))
-        inputs = (q, call.k, call.v, operand(out), incoming)
-        _queries_pass(call, (*inputs, dq_target, rotated_q, whole_bias, buffers))
-        q = q if rotated_q is ABSENT else rotated_q
-        apart = [(targets[0], ABSENT), (ABSENT, targets[1])]
-        for wanted in apart if heuristics.is_wide(call.variant) else [targets]:
-            _keys_pass(call, (q, call.k, call.v, incoming, ABSENT, *wanted, None, buffers))
+        inputs = inputs._replace(q=_queries_pass(call, inputs, buffers, out, dq, d_bias))
+        apart = [(dk, None), (None, dv)]
+        for wanted in apart if heuristics.is_wide(call.variant) else [(dk, dv)]:
+            _keys_pass(call, inputs, buffers, None, *wanted, None)
     call.varlen_fill(dq, dk, dv)
 
-    if summed_bias is not None:
-        _bias_pass(call, (q, call.k, call.v, incoming), summed_bias, buffers)
+    if summed_bias:
+        d_bias = _bias_pass(call, inputs, buffers, gradients[3])
+    if d_bias is not None and d_bias is not gradients[3]:
+        shape = gradients[3].shape
+        gradients[3].copy_(d_bias[..., : shape[3]].sum_to_size(shape))
     if needs_sinks and delta is not None:
         gradients[-1].copy_(_sinks_gradient(problem, lse, delta))
     return gradients
 
 
-def _queries_pass(call: KernelCall, tensors: tuple[object, ...]) -> None:
+def _whole_bias_target(call: KernelCall, d_bias: Tensor, one_pass: bool) -> Tensor:
+    """`d_bias` or a tensor with aligned rows in its place, zeroed if tiles will be skipped."""
+    if call.k_rows != aligned(call.k_rows):
+        d_bias = d_bias.new_empty((*d_bias.shape[:3], aligned(call.k_rows)))
+    p = call.problem
+    skips = p.banded or p.kv_lengths is not None or call.runs(call.k_rows) == "block_mask"
+    return d_bias.zero_() if skips and not one_pass else d_bias
+
+
+def _queries_pass(
+    call: KernelCall,
+    inputs: _Inputs,
+    buffers: RowBuffers,
+    out: Tensor,
+    dq: Tensor,
+    d_bias: Tensor | None,
+) -> Operand:
+    """Fill `dq` and the deltas. Return q as the later passes read it, rotated once and for all."""
     tiles = heuristics.BACKWARD_QUERIES.tiles(call.architecture, call.variant)
-    count = ceil_div(call.max_seqlen_q, tiles.rows)
+    grid = call.grid_over_queries(tiles.rows)
+    kv_splits = splits.of_keys(call, grid.programs)
+    parts = splits.empty_parts(dq, kv_splits)
+    rotated_q = ABSENT if call.angles is None else operand(torch.empty_like(dq))
     call.launch(
         attention_backward_queries,
-        (call.problem.samples * call.heads * count,),
+        (grid.programs, kv_splits),
         tiles,
-        *(*tensors, call.batch, call.scoring, *call.sizes(count)),
+        *(*inputs, operand(out), operand(parts, call.angles), rotated_q, broadcast(d_bias)),
+        *(buffers, call.batch, call.scoring, *grid.sizes),
         RUNS=call.runs(call.max_seqlen_k),
+        SPLIT=kv_splits > 1,
     )
+    splits.sum_parts(parts, dq)
+    return inputs.q if rotated_q is ABSENT else rotated_q
 
 
-def _keys_pass(call: KernelCall, tensors: tuple[object, ...]) -> None:
-    if heuristics.fits_one_tile(call.architecture, call.variant):
-        tiles = heuristics.BACKWARD_SHORT.tiles(call.architecture, call.variant)
-        tiles, count, runs = tiles._replace(columns=call.variant.keys), 1, "single"
-    else:
+def _keys_pass(
+    call: KernelCall,
+    inputs: _Inputs,
+    buffers: RowBuffers,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    d_bias: Tensor | None,
+) -> None:
+    """Fill the gradients that are given. With `dq`, one tile must hold all the keys."""
+    if dq is None:
         tiles = heuristics.BACKWARD_KEYS.tiles(call.architecture, call.variant)
-        count, runs = ceil_div(call.max_seqlen_k, tiles.columns), call.runs(call.max_seqlen_q)
+        runs = call.runs(call.max_seqlen_q)
+    else:
+        tiles = heuristics.BACKWARD_SHORT.tiles(call.architecture, call.variant)
+        tiles, runs = tiles._replace(columns=max(tiles.columns, call.variant.keys)), "single"
+    grid = call.grid_over_keys(tiles.columns)
+    head_splits, query_splits = splits.of_queries(call, grid.programs)
+    count = head_splits * query_splits
+    dk_parts, dv_parts = (None if x is None else splits.empty_parts(x, count) for x in (dk, dv))
     call.launch(
         attention_backward_keys,
-        (call.problem.samples * call.kv_heads * count,),
+        (grid.programs, head_splits, query_splits),
         tiles,
-        *(*tensors, call.batch, call.scoring, *call.sizes(count)),
+        *(*inputs, operand(dq, call.angles), operand(dk_parts, call.angles), operand(dv_parts)),
+        *(broadcast(d_bias), buffers, call.batch, call.scoring, *grid.sizes),
         RUNS=runs,
+        SPLIT=count > 1,
     )
+    for parts, gradient in ((dk_parts, dk), (dv_parts, dv)):
+        if parts is not None and gradient is not None:
+            splits.sum_parts(parts, gradient)
 
 
-def _bias_pass(
-    call: KernelCall, inputs: tuple[Operand, ...], d_bias: Tensor, buffers: RowBuffers
-) -> None:
+def _bias_pass(call: KernelCall, inputs: _Inputs, buffers: RowBuffers, d_bias: Tensor) -> Tensor:
+    """Fill `d_bias`, or return a tensor with aligned rows that sums to it."""
     tiles = heuristics.BACKWARD_BIAS.tiles(call.architecture, call.variant)
     full = (call.problem.samples, call.heads, call.q_rows, call.k_rows)
     if 0 in full:
-        d_bias.zero_()
-        return
+        return d_bias.zero_()
+    # A bias that is one row or column has too few tiles to fill the GPU. Keeping samples and heads
+    # apart gives more programs, and still takes only linear memory.
+    is_thin = d_bias.shape[2:] != full[2:]
+    shape = (*full[:2], *d_bias.shape[2:]) if is_thin else tuple(d_bias.shape)
+    summed = [own != size for own, size in zip(shape, full, strict=True)]
+    shape = (*shape[:3], 1 if summed[3] else aligned(call.k_rows))
     target = d_bias
-    if d_bias.shape[2:] != full[2:]:
-        # A bias that is one row or column has too few tiles to fill the GPU. Keeping samples and
-        # heads apart gives more programs, and still takes only linear memory.
-        target = d_bias.new_empty((*full[:2], *d_bias.shape[2:]), dtype=torch.float32)
+    if shape != d_bias.shape:
+        target = d_bias.new_empty(shape, dtype=torch.float32 if is_thin else d_bias.dtype)
     counts = (*full[:2], ceil_div(call.q_rows, tiles.rows), ceil_div(call.k_rows, tiles.columns))
-    summed = [own != size for own, size in zip(target.shape, full, strict=True)]
     steps = math.prod(count for count, is_summed in zip(counts, summed, strict=True) if is_summed)
     call.launch(
         attention_backward_bias,
@@ -158,8 +196,7 @@ def _bias_pass(
         *(full[0], call.q_rows, call.k_rows, call.problem.offset, steps),
         **dict(zip(("SUM_SAMPLES", "SUM_HEADS", "SUM_QUERIES", "SUM_KEYS"), summed, strict=True)),
     )
-    if target is not d_bias:
-        d_bias.copy_(target.sum_to_size(d_bias.shape))
+    return target
 
 
 def _sinks_gradient(problem: Problem, lse: Tensor, delta: Tensor) -> Tensor:

@@ -3,22 +3,21 @@
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attention import heuristics
-from fusedformer.kernels.attention.device.loads import padded_width
+from fusedformer.kernels.attention import heuristics, splits
+from fusedformer.kernels.attention.device.loads import operand, padded_width
+from fusedformer.kernels.attention.device.seqlen import BatchInfo
 from fusedformer.kernels.attention.device.softmax import SoftmaxStats
 from fusedformer.kernels.attention.hopper import selection as hopper
-from fusedformer.kernels.attention.kernel_call import KernelCall, empty_like_heads, operand
+from fusedformer.kernels.attention.kernel_call import Grid, KernelCall
+from fusedformer.kernels.attention.layout import empty_like_heads
 from fusedformer.kernels.attention.portable.forward import (
     SplitPartials,
     attention_forward,
     attention_merge_splits,
 )
 from fusedformer.kernels.attention.problem import Problem
-from fusedformer.kernels.runtime.backend import multiprocessors
-from fusedformer.kernels.runtime.launch import ceil_div, launch
-
-_KEYS_PER_SPLIT = 256  # At least; below that a second launch costs more than splitting gains.
-_PROGRAMS_PER_MULTIPROCESSOR = 3  # As many as fit at once: a second, thinner wave wastes bandwidth.
+from fusedformer.kernels.runtime.launch import launch
+from fusedformer.kernels.tiles import Tiles
 
 
 def allocate_forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
@@ -35,29 +34,14 @@ def allocate_forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
 def run_forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
     out, lse, saved = allocate_forward(problem)
     stats = SoftmaxStats(saved, lse, problem.sinks)
-    if problem.longest[0] <= heuristics.FEW_QUERIES:
-        call = KernelCall(_without_block_masks_by_head(problem))
+    decodes = problem.longest[0] <= heuristics.FEW_QUERIES
+    call = KernelCall(_without_block_masks_by_head(problem) if decodes else problem)
+    if decodes:
         _decode(call, out, stats)
-    else:
-        call = KernelCall(problem)
-        if not hopper.try_forward(call, out, stats):
-            _attend(call, out, stats)
+    elif not hopper.try_forward(call, out, stats):
+        _attend(call, out, stats)
     call.varlen_fill(out, lse=lse)
     return out, lse, saved
-
-
-def _attend(call: KernelCall, out: Tensor, stats: SoftmaxStats) -> None:
-    tiles = heuristics.FORWARD.tiles(call.architecture, call.variant)
-    count = ceil_div(call.max_seqlen_q, tiles.rows)
-    call.launch(
-        attention_forward,
-        (call.problem.samples * call.heads * count,),
-        tiles,
-        *(call.q, call.k, call.v, operand(out), stats, None, call.batch, call.scoring),
-        *call.sizes(count),
-        RUNS=call.runs(call.max_seqlen_k),
-        PACK_GQA=False,
-    )
 
 
 def _without_block_masks_by_head(problem: Problem) -> Problem:
@@ -69,39 +53,56 @@ def _without_block_masks_by_head(problem: Problem) -> Problem:
     return problem
 
 
+def _attend(call: KernelCall, out: Tensor, stats: SoftmaxStats) -> None:
+    tiles = heuristics.FORWARD.tiles(call.architecture, call.variant)
+    # A server's batch mixes prefill with decoding, whose single queries would each take a tile.
+    serves = call.problem.block_table is not None and call.problem.cu_seqlens_q is not None
+    pack = call.group if serves else 1
+    grid = call.grid_over_queries(tiles.rows, pack)
+    _launch(call, tiles, grid, splits.of_keys(call, grid.programs), pack, out, stats)
+
+
 def _decode(call: KernelCall, out: Tensor, stats: SoftmaxStats) -> None:
-    """Few queries: stack each group of heads in a tile, and split the keys to fill the GPU."""
-    packed_rows = call.max_seqlen_q * call.group
-    variant = call.variant._replace(queries=heuristics.length_class(min(packed_rows, 64)))
+    """Few queries: pack each group of heads into a tile, and split the keys to fill the GPU."""
+    packed_rows = min(call.max_seqlen_q * call.group, 64)
+    variant = call.variant._replace(queries=heuristics.length_class(packed_rows))
     tiles = heuristics.DECODE.tiles(call.architecture, variant)
-    count = ceil_div(packed_rows, tiles.rows)
-    programs = call.problem.samples * call.kv_heads * count
-    room = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(call.device) // max(programs, 1)
-    splits = max(min(room, call.max_seqlen_k // _KEYS_PER_SPLIT), 1)
+    grid = call.grid_over_queries(tiles.rows, call.group)
+    _launch(call, tiles, grid, splits.of_cache(call, grid.programs), call.group, out, stats)
+
+
+def _launch(
+    call: KernelCall,
+    tiles: Tiles,
+    grid: Grid,
+    kv_splits: int,
+    pack: int,
+    out: Tensor,
+    stats: SoftmaxStats,
+) -> None:
     partials = None
-    if splits > 1:
-        slots = (stats.lse.numel(), splits)
+    if kv_splits > 1:
+        slots = (stats.lse.numel(), kv_splits)
         partials = SplitPartials(
             stats.lse.new_empty((*slots, 2)),
             stats.lse.new_empty((*slots, padded_width(call.value_dim))),
         )
-    common = (operand(out), stats, partials, call.batch, call.scoring)
+    results = (operand(out), stats, partials)
     call.launch(
         attention_forward,
-        (programs, splits),
+        (grid.programs, kv_splits),
         tiles,
-        *(call.q, call.k, call.v, *common, *call.sizes(count)),
+        *(call.q, call.k, call.v, *results, call.batch, call.scoring, *grid.sizes),
         RUNS=call.runs(call.max_seqlen_k),
-        PACK_GQA=True,
+        PACK_GQA=pack > 1,
     )
     if partials is not None:
         # Rows are merged by their place in the buffers, whatever sequence they belong to.
-        rows = call.batch._replace(offsets=None, kv_lengths=None, varlen=None)
         launch(
             attention_merge_splits,
             (stats.lse.numel(),),
             call.device,
-            *(*common[:3], rows, call.scoring, call.q_rows, splits),
+            *(*results, BatchInfo(call.heads, 1), call.scoring, call.q_rows, kv_splits),
             HEAD_DIM_V=call.value_dim,
             STEP=32,
         )

@@ -10,9 +10,11 @@ from torch import Tensor
 from fusedformer.kernels.attention import checks
 from fusedformer.kernels.attention.checks import Alignment, BlindRows, Window
 from fusedformer.kernels.attention.device.seqlen import POSITION_LIMIT
+from fusedformer.kernels.attention.masks import PreparedMask, wrap_mask
+from fusedformer.kernels.attention.paging import check_block_table, check_paged_call
 from fusedformer.kernels.attention.problem import Problem
-from fusedformer.kernels.common.dropout import check_probability
 from fusedformer.kernels.rope.tables import RopeTables, check_tables
+from fusedformer.kernels.runtime.arguments import check_device, dropout_rate
 
 
 def padded_problem(
@@ -20,22 +22,25 @@ def padded_problem(
     k: Tensor,
     v: Tensor,
     *,
-    mask: Tensor | None,
+    mask: Tensor | PreparedMask | None,
     bias: Tensor | None,
     q_offset: int | Tensor | None,
     blind_rows: BlindRows,
     rope: RopeTables | None,
+    block_table: Tensor | None,
     **shared: Any,
 ) -> Problem:
     """The arguments of `attention`."""
-    q, k, v = checks.check_inputs(q, k, v, "[batch, heads, length, head_dim]")
-    p = _with_shared_options(Problem(q, k, v), **shared)
+    layout = "[batch, heads, length, head_dim]"
+    kv_layout = layout if block_table is None else "[pages, heads, page_size, head_dim]"
+    p = Problem(*checks.check_inputs(q, k, v, layout, kv_layout))
+    p = _with_shared_options(p._replace(block_table=check_block_table(block_table, p)), **shared)
     p = _with_offset(p, q_offset, rope)
-    p = p._replace(mask=checks.check_mask(mask, p), bias=checks.check_bias(bias, p))
-    checks.check_blind_rows(blind_rows, p)
-    p = p._replace(average_masked_rows=blind_rows == "mean" and mask is not None)
+    p = _with_mask(p._replace(bias=checks.check_bias(bias, p)), mask, blind_rows)
     q_len, k_len = p.longest
-    return _with_rope(p, rope, p.offset + q_len, k_len)
+    p = _with_rope(p, rope, p.offset + q_len, k_len)
+    check_paged_call(p)
+    return p
 
 
 def varlen_problem(
@@ -43,29 +48,49 @@ def varlen_problem(
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_k: Tensor | None,
     max_seqlen_q: int,
     max_seqlen_k: int,
     *,
     align: Alignment | None,
     rope: RopeTables | None,
+    kv_lengths: Tensor | None,
+    block_table: Tensor | None,
     **shared: Any,
 ) -> Problem:
     """The arguments of `varlen_attention`."""
-    q, k, v = checks.check_inputs(q, k, v, "[tokens, heads, head_dim]")
+    paged = block_table is not None
+    layout = "[tokens, heads, head_dim]"
+    kv_layout = "[pages, page_size, heads, head_dim]" if paged else layout
+    q, k, v = checks.check_inputs(q, k, v, layout, kv_layout)
+    max_seqlen_q, max_seqlen_k = map(checks.check_max_seqlen, (max_seqlen_q, max_seqlen_k))
+    cu_seqlens_q = checks.check_cu_seqlens(
+        "cu_seqlens_q", cu_seqlens_q, q.device, q.shape[0], max_seqlen_q
+    )
+    if cu_seqlens_k is not None or not paged or kv_lengths is None:
+        tokens = None if paged else k.shape[0]
+        cu_seqlens_k = checks.check_cu_seqlens(
+            "cu_seqlens_k", cu_seqlens_k, q.device, tokens, max_seqlen_k
+        )
+        checks.check_sequence_counts(cu_seqlens_q, cu_seqlens_k)
+        if paged and kv_lengths is None:
+            kv_lengths = cu_seqlens_k.diff()
+    if not paged:
+        k, v = k[None], v[None]
     p = Problem(
         q[None].transpose(1, 2),
-        k[None].transpose(1, 2),
-        v[None].transpose(1, 2),
-        cu_seqlens_q=checks.check_cu_seqlens("cu_seqlens_q", cu_seqlens_q, q, max_seqlen_q),
-        cu_seqlens_k=checks.check_cu_seqlens("cu_seqlens_k", cu_seqlens_k, k, max_seqlen_k),
+        k.transpose(1, 2),
+        v.transpose(1, 2),
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=None if paged else cu_seqlens_k,
         max_seqlen_q=max_seqlen_q,
         max_seqlen_k=max_seqlen_k,
     )
-    checks.check_sequence_counts(cu_seqlens_q, cu_seqlens_k)
-    p = _with_shared_options(p, **shared)
-    p = p._replace(align=checks.check_alignment(align, p))
-    return _with_rope(p, rope, *p.longest)
+    p = p._replace(block_table=check_block_table(block_table, p))
+    p = _with_shared_options(p, kv_lengths=kv_lengths, **shared)
+    p = _with_rope(p._replace(align=checks.check_alignment(align, p)), rope, *p.longest)
+    check_paged_call(p)
+    return p
 
 
 def _with_shared_options(
@@ -82,19 +107,33 @@ def _with_shared_options(
     deterministic: bool,
 ) -> Problem:
     checks.check_shapes(p)
-    check_probability(dropout_p)
     window_left, window_right = checks.check_band(causal, window)
     return p._replace(
         window_left=window_left,
         window_right=window_right,
         scale=checks.check_scale(scale),
         softcap=checks.check_softcap(softcap),
-        dropout_p=float(dropout_p),
+        dropout_p=dropout_rate(dropout_p),
         kv_lengths=checks.check_kv_lengths(kv_lengths, p),
         slopes=checks.check_slopes(alibi_slopes, p),
         sinks=checks.check_sinks(sinks, p),
         deterministic=bool(deterministic),
     )
+
+
+def _with_mask(p: Problem, mask: Tensor | PreparedMask | None, blind_rows: BlindRows) -> Problem:
+    checks.check_blind_rows(blind_rows, p.banded or p.kv_lengths is not None)
+    if mask is None:
+        return p
+    if not isinstance(mask, PreparedMask):
+        mask = wrap_mask(mask, blind_rows)
+    checks.check_prepared_for(blind_rows, mask.blind_rows)
+    check_device("mask", mask.data, p.q.device)
+    checks.check_broadcasts("mask", mask.shape, p)
+    p = p._replace(mask_by_query=mask.by_query, average_masked_rows=blind_rows == "mean")
+    if mask.block_mask is None:
+        return p._replace(mask=mask.data)
+    return p._replace(mask_bits=mask.data, mask_slots=mask.slots, block_mask=mask.block_mask)
 
 
 def _with_offset(p: Problem, q_offset: int | Tensor | None, rope: RopeTables | None) -> Problem:

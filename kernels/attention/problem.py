@@ -19,7 +19,9 @@ class Problem(NamedTuple):
     bias: Tensor | None = None  # Four-dimensional, like `mask`; size 1 where it is broadcast.
     sinks: Tensor | None = None
 
-    mask: Tensor | None = None
+    mask: Tensor | None = None  # For the kernels, `dispatch` turns it into the next three.
+    mask_bits: Tensor | None = None
+    mask_slots: Tensor | None = None
     block_mask: Tensor | None = None
     bias_block_mask: Tensor | None = None
     slopes: Tensor | None = None  # `[samples or 1, H]`
@@ -31,6 +33,7 @@ class Problem(NamedTuple):
     kv_lengths: Tensor | None = None
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
+    block_table: Tensor | None = None  # With it, k and v are `[pages, Hkv, page size, D]`.
 
     max_seqlen_q: int = 0  # The longest packed sequences.
     max_seqlen_k: int = 0
@@ -42,6 +45,7 @@ class Problem(NamedTuple):
     softcap: float | None = None
     dropout_p: float = 0.0
     interleaved: bool = False
+    mask_by_query: bool = False  # Whether the mask's rows can differ, which tiles are tuned for.
     average_masked_rows: bool = False
     deterministic: bool = False
 
@@ -67,9 +71,10 @@ class Problem(NamedTuple):
     @property
     def longest(self) -> tuple[int, int]:
         """The most queries and keys that one sample can have."""
-        if self.cu_seqlens_q is None:
-            return self.q.shape[2], self.k.shape[2]
-        return self.max_seqlen_q, self.max_seqlen_k
+        if self.cu_seqlens_q is not None:
+            return self.max_seqlen_q, self.max_seqlen_k
+        pages = 1 if self.block_table is None else self.block_table.shape[1]
+        return self.q.shape[2], pages * self.k.shape[2]
 
     @property
     def defers_scale(self) -> bool:

@@ -22,6 +22,17 @@ def strided(tensor: torch.Tensor) -> Strided:
     return Strided(tensor, *tensor.stride())
 
 
+def broadcast_strides(tensor: torch.Tensor) -> list[int]:
+    """The strides of `tensor`, with 0 on the axes of size 1."""
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return [stride if size > 1 else 0 for size, stride in pairs]
+
+
+def broadcast(tensor: torch.Tensor | None) -> Strided | None:
+    """Describe the first four axes of `tensor`, such that any index serves on one of size 1."""
+    return None if tensor is None else Strided(tensor, *broadcast_strides(tensor)[:4])
+
+
 @triton.jit
 def wide(index: tl.tensor) -> tl.tensor:
     """`index` in 64 bits. Unlike `.to`, this also takes constants and loop variables."""

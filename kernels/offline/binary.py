@@ -4,14 +4,37 @@ import re
 import subprocess
 import tempfile
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from triton import knobs
 
 from fusedformer.kernels.runtime.backend import SHARED_MEMORY
+from fusedformer.kernels.runtime.launch import ceil_div
 
 # SASS mnemonic and PTX name, newest first.
 _MATRIX_INSTRUCTIONS = {r"UTC\w*MMA": "tcgen05", "HGMMA": "wgmma", r"\bHMMA": "mma"}
+
+_REGISTERS_PER_SM = 65536
+_RESERVED_SHARED_BYTES = 1024  # What the driver adds to each program.
+# The most warps and programs on one multiprocessor.
+_RESIDENT = {80: (64, 32), 86: (48, 16), 89: (48, 24), 90: (64, 32), 100: (64, 32), 120: (48, 24)}
+
+
+class Loop(NamedTuple):
+    """The SASS of one step of an innermost loop that uses the tensor cores."""
+
+    instructions: list[str]
+
+    def count(self, mnemonic: str) -> int:
+        return sum(mnemonic in instruction for instruction in self.instructions)
+
+    @property
+    def instructions_per_score(self) -> float | None:
+        """In attention a thread has a power of two of scores, and few other exponentials."""
+        exponentials = self.count("MUFU.EX2")
+        return (
+            len(self.instructions) / 2 ** (exponentials.bit_length() - 1) if exponentials else None
+        )
 
 
 class Binary:
@@ -58,17 +81,26 @@ class Binary:
     @property
     def spills_in_loops(self) -> int:
         """Spill instructions in the tensor-core loops, where they cost the most."""
-        return sum("LDL" in op or "STL" in op for loop in self.matrix_loops for op in loop)
+        return sum(loop.count("LDL") + loop.count("STL") for loop in self.matrix_loops)
 
     @property
     def fits(self) -> bool:
-        """Whether the card can launch it: enough shared memory, and no need for an allocator."""
+        """Whether the GPU can launch it: enough shared memory, and no need for an allocator."""
         metadata = self.compiled.metadata
         return (
             self.shared_memory <= SHARED_MEMORY[self.architecture]
             and (getattr(metadata, "tmem_size", 0) or 0) <= 512
             and not metadata.global_scratch_size
         )
+
+    @property
+    def programs_per_sm(self) -> int:
+        """How many programs fit one multiprocessor, by registers, shared memory and warps."""
+        by_registers = _REGISTERS_PER_SM // (ceil_div(self.registers, 8) * 8 * 32 * self.warps)
+        shared_per_sm = SHARED_MEMORY[self.architecture] + _RESERVED_SHARED_BYTES
+        by_shared_memory = shared_per_sm // (self.shared_memory + _RESERVED_SHARED_BYTES)
+        most_warps, most_programs = _RESIDENT[self.architecture]
+        return min(by_registers, by_shared_memory, most_warps // self.warps, most_programs)
 
     def count(self, pattern: str) -> int:
         """How often the regular expression `pattern` occurs in the SASS."""
@@ -92,8 +124,8 @@ class Binary:
         return issued > 4 and self.count(r"HGMMA.*gsb0") == issued
 
     @cached_property
-    def matrix_loops(self) -> list[list[str]]:
-        """The instructions of each innermost loop that uses the tensor cores."""
+    def matrix_loops(self) -> list[Loop]:
+        """The hot loops, in the order of the code."""
         labels: dict[str, int] = {}
         code: list[str] = []
         loops: list[tuple[int, int]] = []
@@ -107,7 +139,7 @@ class Binary:
                 if start is not None and any("MMA" in op for op in code[start:]):
                     loops.append((start, len(code)))
         return [
-            code[start:end]
+            Loop(code[start:end])
             for start, end in loops
             if not any(start <= a and b < end for a, b in loops)
         ]

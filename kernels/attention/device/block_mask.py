@@ -1,118 +1,63 @@
-"""One pass over a mask or bias that tells the attention kernels which tiles to skip or not mask.
+"""A mask as the kernels read it, in blocks of 64 queries by 64 keys.
 
-The block mask has a byte of flags for each block of 64 queries by 64 keys.
+- The block mask has a byte of flags for each block, by which tiles are skipped or left unmasked.
+- The bits of a block are 128 words for `[q, k]` tiles, then 128 for `[k, q]` tiles. A word holds
+  the 32 scores that one thread of a warpgroup has in its accumulator, so neither the mask's length
+  nor its strides reach the attention kernels.
+- A sparse mask stores the bits of its partly masked blocks only, and each block has a slot in them.
 """
 
-import torch
-from torch import Tensor
-
-from fusedformer.kernels.common.strided import Strided, address, strided
+from fusedformer.kernels.common.strided import Strided, address, wide
 from fusedformer.kernels.runtime.language import tl, triton
-from fusedformer.kernels.runtime.launch import ceil_div, launch
-from fusedformer.kernels.runtime.op import opaque
 
 MASK_BLOCK_SIZE = 64
 MASK_BLOCK = tl.constexpr(MASK_BLOCK_SIZE)
+THREADS = tl.constexpr(128)
+BLOCK_WORDS = 2 * 128  # Of both orientations.
+_BLOCK_WORDS = tl.constexpr(BLOCK_WORDS)
+
 VISIBLE = tl.constexpr(1)  # Some pair is True in a mask, or above -inf in a bias.
 ALTERED = tl.constexpr(2)  # Some pair is False in a mask, or not 0 in a bias.
 
 
 @triton.jit
-def _score_flags(
-    mask_or_bias: Strided,
+def thread_of(row: tl.tensor, quad_lane: tl.tensor) -> tl.tensor:
+    """The word of a block's `row`, for the columns `c` with `c // 2 % 4 == quad_lane`."""
+    return (row >> 4) * 32 + (row & 7) * 4 + quad_lane
+
+
+@triton.jit
+def bit_of(row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """The place in that word."""
+    return (column >> 3) * 4 + ((row >> 3) & 1) * 2 + (column & 1)
+
+
+@triton.jit
+def block_words(
+    bits: Strided,
+    slots: Strided | None,
     batch: tl.tensor,
     head: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    q_len: int,
-    k_len: int,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Whether each pair is visible, and whether it is altered. Pairs out of range are neither."""
-    inside = (queries < q_len) & (keys < k_len)
-    values = tl.load(address(mask_or_bias, batch, head, queries, keys), inside, 0)
-    if values.dtype.is_floating():
-        values = values.to(tl.float32)
-        visible, altered = ~(values == float("-inf")), ~(values == 0.0)
+    query: tl.tensor,
+    key: tl.tensor,
+    inside: tl.tensor,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    """Pointers to the first words of the blocks that hold the pairs `(query, key)`."""
+    if slots is None:
+        words = address(bits, batch, head, query >> 6, key >> 6)
     else:
-        visible, altered = values != 0, values == 0
-    return (visible & inside).to(tl.int32), (altered & inside).to(tl.int32)
+        slot = tl.load(address(slots, batch, head, query >> 6, key >> 6), inside, 0)
+        words = bits.ptr + wide(slot) * _BLOCK_WORDS
+    return words + (THREADS if TRANSPOSED else 0)
 
 
-@triton.jit(do_not_specialize=["heads", "q_len", "strips", "steps"])
-def attention_block_mask(
-    mask_or_bias: Strided,
-    block_mask: Strided,
-    heads: int,
-    q_len: int,
-    k_len: int,
-    strips: int,
-    steps: int,
-    BLOCK_M: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    AVERAGE_MASKED_ROWS: tl.constexpr,
-) -> None:
-    """Each program covers one row of blocks along a strip: `steps` times `BLOCKS` blocks."""
-    strip = tl.program_id(0) % strips
-    block_rows = tl.cdiv(q_len, MASK_BLOCK)
-    row = tl.program_id(0) // strips % block_rows
-    pair = tl.program_id(0) // strips // block_rows
-    batch, head = pair // heads, pair % heads
-    queries = row * MASK_BLOCK + tl.arange(0, BLOCK_M)
-    lanes = tl.arange(0, BLOCKS * MASK_BLOCK)[None, :]
-
-    forced = 0
-    if AVERAGE_MASKED_ROWS:
-        # A row that sees nothing averages all keys, so no tile may be skipped under it.
-        sees = (queries >= q_len).to(tl.int32)
-        for step in range(steps):
-            keys = step * BLOCKS * MASK_BLOCK + lanes
-            seen = _score_flags(mask_or_bias, batch, head, queries[:, None], keys, q_len, k_len)[0]
-            sees |= tl.max(seen, 1)
-        forced = 1 - tl.min(sees)
-
-    for step in range(strip * steps, strip * steps + steps):
-        keys = step * BLOCKS * MASK_BLOCK + lanes
-        visible, altered = _score_flags(
-            mask_or_bias, batch, head, queries[:, None], keys, q_len, k_len
-        )
-        visible = tl.max(tl.max(tl.reshape(visible, (BLOCK_M, BLOCKS, MASK_BLOCK)), 2), 0) | forced
-        altered = tl.max(tl.max(tl.reshape(altered, (BLOCK_M, BLOCKS, MASK_BLOCK)), 2), 0)
-        blocks = address(block_mask, batch, head, row, step * BLOCKS + tl.arange(0, BLOCKS))
-        tl.store(blocks, (visible * VISIBLE + altered * ALTERED).to(tl.int8))
-
-
-def _allocate(mask_or_bias: Tensor, k_len: int, average_masked_rows: bool) -> Tensor:
-    batch, heads, q_len, _ = mask_or_bias.shape
-    # Rows of a multiple of 16 blocks keep the strides' alignment, and so the compiled code, fixed.
-    blocks = (k_len + 16 * MASK_BLOCK_SIZE - 1) // (16 * MASK_BLOCK_SIZE) * 16
-    block_rows = (q_len + MASK_BLOCK_SIZE - 1) // MASK_BLOCK_SIZE
-    return mask_or_bias.new_empty((batch, heads, block_rows, blocks), dtype=torch.int8)
-
-
-def _build(mask_or_bias: Tensor, k_len: int, average_masked_rows: bool) -> Tensor:
-    block_mask = _allocate(mask_or_bias, k_len, average_masked_rows)
-    batch, heads, q_len, _ = mask_or_bias.shape
-    blocks = 16 if q_len == 1 else 4 // min(mask_or_bias.element_size(), 4)
-    groups = ceil_div(block_mask.shape[3], blocks)
-    strips, steps = (1, groups) if average_masked_rows else (groups, 1)
-    launch(
-        attention_block_mask,
-        (batch * heads * block_mask.shape[2] * strips,),
-        mask_or_bias.device,
-        strided(mask_or_bias.expand(-1, -1, -1, k_len)),
-        strided(block_mask),
-        heads,
-        q_len,
-        k_len,
-        strips,
-        steps,
-        BLOCK_M=1 if q_len == 1 else MASK_BLOCK_SIZE,
-        BLOCKS=blocks,
-        AVERAGE_MASKED_ROWS=average_masked_rows,
-        warps=4 if q_len == 1 else 8,
-    )
-    return block_mask
-
-
-# (`[B or 1, H or 1, Lq or 1, Lk or 1]`, Lk, whether fully masked rows average all keys) -> flags
-build_block_mask = opaque("attention_block_mask", _build, _allocate)
+@triton.jit
+def unpack_bits(words: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """The bools `[rows, COLUMNS]`, from `[rows, 4 for each block]` words with column 0 in bit 0."""
+    ROWS: tl.constexpr = words.shape[0]
+    BLOCKS: tl.constexpr = words.shape[1] // 4
+    eights = tl.arange(0, COLUMNS // BLOCKS // 8)[None, None, :, None, None]
+    places = bit_of(0, eights * 8 + tl.arange(0, 2)[None, None, None, None, :])
+    words = words.reshape(ROWS, BLOCKS, 4)[:, :, None, :, None]
+    return ((words & (1 << places)) != 0).reshape(ROWS, COLUMNS)

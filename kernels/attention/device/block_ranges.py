@@ -65,11 +65,15 @@ def key_blocks(
 ) -> BlockRange:
     """The key tiles of `STEP` keys that `count` queries from `first` on see."""
     last = tl.minimum(first + count, sequence.q_len) - 1
+    k_len = sequence.k_len
+    if scoring.dropout is not None:
+        # A packed sequence may be longer than the caller said, and so than dropout's keys.
+        k_len = tl.minimum(k_len, scoring.dropout.columns)
     offset = sequence.offset
     return _band_blocks(
         first + offset,
         last + offset,
-        sequence.k_len,
+        k_len,
         scoring.window_left,
         scoring.window_right,
         STEP,
@@ -147,7 +151,7 @@ def classify(
         flags = _block_flags(scoring.block_mask, sequence, own.head, query, key, BLOCK_M, BLOCK_N)
         needed &= (flags & VISIBLE) != 0
         masked |= (flags & ALTERED) != 0
-    elif scoring.mask is not None:
+    elif scoring.mask_bits is not None:
         masked |= needed
     if scoring.bias_block_mask is not None:
         flags = _block_flags(

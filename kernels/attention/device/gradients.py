@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 from fusedformer.kernels.attention.device.scores import (
     ScoreParams,
+    TileCoords,
     dropout_keep,
+    keys_of,
+    queries_of,
     scores_of,
     tile_rows,
 )
@@ -48,18 +51,16 @@ def recompute(
     buffers: RowBuffers,
     scoring: ScoreParams,
     sequence: SeqlenInfo,
-    head: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
+    at: TileCoords,
     MASKED: tl.constexpr,
 ) -> Recomputed:
     """From the tiles `q . k` and `d_out . v`."""
-    scores = scores_of(dots, scoring, sequence, head, queries, keys, MASKED)
-    rows, exists = tile_rows(scores, sequence, head, queries, MASKED)
+    scores = scores_of(dots, scoring, sequence, at, MASKED)
+    rows, exists = tile_rows(scores, sequence, at, MASKED)
     probabilities = probabilities_of(scores, buffers.saved, scoring, rows, exists)
     weights = probabilities
     if scoring.dropout is not None:
-        keep = dropout_keep(scores, scoring.dropout, sequence, head, queries, keys, MASKED)
+        keep = dropout_keep(scores, scoring.dropout, sequence, at, MASKED)
         weights = through_dropout(probabilities, keep, scoring)
         d_weights = through_dropout(d_weights, keep, scoring)
     return Recomputed(scores, probabilities, weights, d_weights)
@@ -72,14 +73,19 @@ def scores_gradient(tile: Recomputed, delta: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def complete_delta(
-    sums: tl.tensor, buffers: RowBuffers, sequence: SeqlenInfo, head: tl.tensor, queries: tl.tensor
+    sums: tl.tensor,
+    buffers: RowBuffers,
+    sequence: SeqlenInfo,
+    head: tl.tensor,
+    queries: tl.tensor,
+    shares: tl.tensor,
 ) -> tl.tensor:
-    """Turn `sum(out * d_out)` of `queries` into their delta, and store it for other kernels."""
+    """Turn `sum(out * d_out)` into delta. A program that `shares` it stores it for others."""
     rows = row_index(sequence, head, queries)
     if buffers.d_lse is not None:
         sums -= tl.load(buffers.d_lse + rows, queries < sequence.q_len, 0.0)
     if buffers.delta is not None:
-        tl.store(buffers.delta + rows, sums, queries < sequence.q_len)
+        tl.store(buffers.delta + rows, sums, shares & (queries < sequence.q_len))
     return sums
 
 
@@ -88,11 +94,10 @@ def load_delta(
     tile: tl.tensor,
     buffers: RowBuffers,
     sequence: SeqlenInfo,
-    head: tl.tensor,
-    queries: tl.tensor,
+    at: TileCoords,
     MASKED: tl.constexpr,
 ) -> tl.tensor:
-    rows, exists = tile_rows(tile, sequence, head, queries, MASKED)
+    rows, exists = tile_rows(tile, sequence, at, MASKED)
     return spread(tl.load(buffers.delta + rows, exists, 0.0), tile)
 
 
@@ -102,11 +107,10 @@ def store_bias_gradient(
     tile: tl.tensor,
     scoring: ScoreParams,
     sequence: SeqlenInfo,
-    head: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
+    at: TileCoords,
 ) -> None:
     if scoring.bias is not None:
-        pointers = address(target, sequence.batch, head, queries, keys)
+        queries, keys = queries_of(at), keys_of(at)
+        pointers = address(target, sequence.batch, at.head, queries, keys)
         inside = (queries < sequence.q_len) & (keys < scoring.bias.keys)
         tl.store(pointers, tile.to(target.ptr.dtype.element_ty), inside)

@@ -4,7 +4,8 @@ from typing import NamedTuple, cast
 
 import torch
 
-from fusedformer.kernels.attention.device.seqlen import SeqlenInfo
+from fusedformer.kernels.attention.device.seqlen import PageTable, SeqlenInfo, pages_of
+from fusedformer.kernels.common.strided import broadcast_strides
 from fusedformer.kernels.rope.rotation import Angles, rotate_tile
 from fusedformer.kernels.runtime.language import tl, triton
 
@@ -24,7 +25,7 @@ class TensorRef(NamedTuple):
 
 def tensor_ref(tensor: torch.Tensor) -> TensorRef:
     """Describe `tensor` without copying it."""
-    batch, head, seq, dim = tensor.stride()
+    batch, head, seq, dim = broadcast_strides(tensor)
     # Triton notices only multiples of 16. Without the unit, head dims such as 40 and 72 would be
     # loaded one element at a time.
     if tensor.shape[3] % 16 == 8 and (batch | head | seq) % 8 == 0:
@@ -65,18 +66,31 @@ def _inside(valid: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_rows(
+def _paged_tile(
     t: TensorRef,
-    batch: tl.tensor,
+    table: PageTable,
+    sequence: SeqlenInfo,
     head: tl.tensor,
     first: tl.tensor,
     lanes: tl.tensor,
-    valid: tl.tensor,
     WIDTH: tl.constexpr,
-    RAGGED: tl.constexpr = True,
 ) -> tl.tensor:
-    """Rows `first + lanes`, padded with zeros. Without `RAGGED`, all of them are `valid`."""
-    pointers = _tile(t, batch, head, first, lanes, WIDTH)
+    """Pointers to the keys `first + lanes` in a cache of `[page, head, key, dim]`."""
+    entry = pages_of(table, sequence.sample, sequence.k_stored) + first // table.PAGE_SIZE
+    if lanes.shape[0] <= table.PAGE_SIZE:
+        pointers = _tile(t, tl.load(entry), head, first % table.PAGE_SIZE, lanes, WIDTH)
+    else:
+        pages = tl.load(entry + lanes // table.PAGE_SIZE, first + lanes < sequence.k_len, 0)
+        pointers = _tile(t, 0, head, 0, lanes % table.PAGE_SIZE, WIDTH)
+        pointers += (tl.cast(pages, tl.int64) * t.batch * t.unit)[:, None]
+    return pointers
+
+
+@triton.jit
+def _load(
+    pointers: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr, RAGGED: tl.constexpr
+) -> tl.tensor:
+    """Padded with zeros. Without `RAGGED`, all rows are `valid`."""
     if RAGGED or padded(WIDTH) != WIDTH:
         tile = tl.load(pointers, _inside(valid, WIDTH), 0.0)
     else:
@@ -115,15 +129,22 @@ def rotated(
 
 
 class Operand(NamedTuple):
-    """A tensor, and the angles by which to rotate it as it is loaded."""
+    """A tensor, the angles by which to rotate it as it is loaded, and its pages if it has any."""
 
     tensor: TensorRef
-    angles: Angles | None
+    angles: Angles | None = None
+    page_table: PageTable | None = None
     END: None = None  # See `offline.memory.check_nesting`.
 
 
+def operand(
+    tensor: torch.Tensor | None, angles: Angles | None = None, page_table: PageTable | None = None
+) -> Operand:
+    return ABSENT if tensor is None else Operand(tensor_ref(tensor), angles, page_table)
+
+
 # Triton 3.6 cannot compare a tuple that holds `None` with `None`, so kernels test `.tensor`.
-ABSENT = Operand(cast(TensorRef, None), None)
+ABSENT = Operand(cast(TensorRef, None))
 
 
 @triton.jit
@@ -138,8 +159,8 @@ def load_queries(
 ) -> tl.tensor:
     """Rows `first + lanes` of a tensor with one row per query."""
     valid = first + lanes < sequence.q_len
-    start = sequence.q_start + first
-    tile = load_rows(source.tensor, sequence.batch, head, start, lanes, valid, WIDTH, RAGGED)
+    pointers = _tile(source.tensor, sequence.batch, head, sequence.q_start + first, lanes, WIDTH)
+    tile = _load(pointers, valid, WIDTH, RAGGED)
     return rotated(tile, source.angles, sequence, sequence.offset + first + lanes, valid)
 
 
@@ -155,8 +176,15 @@ def load_keys(
 ) -> tl.tensor:
     """Rows `first + lanes` of a tensor with one row per key."""
     valid = first + lanes < sequence.k_len
-    start = sequence.k_start + first
-    tile = load_rows(source.tensor, sequence.batch, head, start, lanes, valid, WIDTH, RAGGED)
+    if source.page_table is None:
+        pointers = _tile(
+            source.tensor, sequence.batch, head, sequence.k_start + first, lanes, WIDTH
+        )
+    else:
+        pointers = _paged_tile(
+            source.tensor, source.page_table, sequence, head, first, lanes, WIDTH
+        )
+    tile = _load(pointers, valid, WIDTH, RAGGED)
     return rotated(tile, source.angles, sequence, first + lanes, valid)
 
 

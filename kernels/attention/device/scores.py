@@ -1,30 +1,38 @@
 """From dot products to scores, and back to their gradient.
 
-These helpers take indices and create none. The caller orients `queries` and `keys` so that they
-broadcast, which lets one definition serve `[q, k]` tiles, `[k, q]` tiles and any Gluon layout.
+These helpers take a tile's coordinates and create none. The caller orients them, which lets one
+definition serve `[q, k]` tiles and `[k, q]` tiles, and `in_band` any Gluon layout.
 """
 
 from typing import NamedTuple
 
+from fusedformer.kernels.attention.device.block_mask import (
+    MASK_BLOCK,
+    bit_of,
+    block_words,
+    thread_of,
+    unpack_bits,
+)
 from fusedformer.kernels.attention.device.seqlen import SeqlenInfo, row_index
 from fusedformer.kernels.attention.device.vectors import repeated, spread
 from fusedformer.kernels.common.dropout import Dropout, RowKeys, column_keys, kept, row_keys
-from fusedformer.kernels.common.strided import Strided
+from fusedformer.kernels.common.functions import tanh
+from fusedformer.kernels.common.strided import Strided, wide
 from fusedformer.kernels.runtime.language import tl, triton
 
-LOG2E = tl.constexpr(1.4426950408889634)
+_NO_COLUMN = tl.constexpr(2**30)
 
 
-class MaskOrBias(NamedTuple):
-    """A mask or a bias: its pointer and strides, which are 0 where it is broadcast."""
+class Bias(NamedTuple):
+    """A bias with aligned rows, or of one column. Its strides are 0 where it is broadcast."""
 
     ptr: tl.tensor
     batch: int
     head: int
     query: int
-    key: int
-    keys: int  # The key count, here because vector loads depend on its alignment.
-    BY_QUERY: tl.constexpr  # False if one row serves all queries.
+    keys: int  # The aligned key count. Those past the real count hold anything.
+    BY_QUERY: tl.constexpr
+    BY_KEY: tl.constexpr
 
 
 class ScoreParams(NamedTuple):
@@ -33,45 +41,106 @@ class ScoreParams(NamedTuple):
     scale: float
     # `scale * log2(e)`, if scores stay raw dot products until one multiply-add in the softmax.
     scale_log2: float | None
-    window_left: (
-        int | None
-    )  # The query at position `i` sees keys `i - window_left` to `i + window_right`.
+    window_left: int | None  # The query at `i` sees keys `i - window_left` to `i + window_right`.
     window_right: int | None
-    mask: MaskOrBias | None
-    block_mask: Strided | None  # See `block_mask.py`.
+    mask_bits: Strided | None  # These three are described in `block_mask.py`.
+    mask_slots: Strided | None
+    block_mask: Strided | None
     masked_score: float | None  # The score of a masked pair, if not -inf.
     softcap: float | None
-    bias: MaskOrBias | None
+    bias: Bias | None
     bias_block_mask: Strided | None
     slopes: Strided | None  # `[batch, head, 1, 1]`
     dropout: Dropout | None
     END: None = None  # See `offline.memory.check_nesting`.
 
 
-@triton.jit
-def _load_tile(
-    mask_or_bias: MaskOrBias,
-    sequence: SeqlenInfo,
-    head: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-) -> tl.tensor:
-    rows = mask_or_bias.ptr + tl.cast(sequence.batch, tl.int64) * mask_or_bias.batch
-    rows += tl.cast(head, tl.int64) * mask_or_bias.head
-    inside = keys < mask_or_bias.keys
-    if mask_or_bias.BY_QUERY:
-        rows += tl.cast(queries, tl.int64) * mask_or_bias.query
-        inside &= queries < sequence.q_len
-    return tl.load(rows + tl.cast(keys, tl.int64) * mask_or_bias.key, inside, 0)
+class TileCoords(NamedTuple):
+    """Where a tile of scores lies. One set of lanes is `[rows, 1]`, the other `[1, columns]`."""
+
+    head: tl.tensor
+    first_query: tl.tensor
+    first_key: tl.tensor
+    query_lanes: tl.tensor
+    key_lanes: tl.tensor
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    """Accurate to a few fp32 ulps. Near 0 the exponential form cancels, so a series takes over."""
-    square = x * x
-    series = 62 / 2835 - square * (1382 / 155925)
-    series = 1.0 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * series)))
-    return tl.where(square < 0.125, x * series, 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2E)) + 1.0))
+def queries_of(at: TileCoords) -> tl.tensor:
+    return at.first_query + at.query_lanes
+
+
+@triton.jit
+def keys_of(at: TileCoords) -> tl.tensor:
+    return at.first_key + at.key_lanes
+
+
+@triton.jit
+def _load_bias(bias: Bias, sequence: SeqlenInfo, at: TileCoords) -> tl.tensor:
+    queries = queries_of(at) if bias.BY_QUERY else tl.zeros([1, 1], tl.int32)
+    keys = keys_of(at) if bias.BY_KEY else tl.zeros([1, 1], tl.int32)
+    rows = bias.ptr + wide(sequence.batch) * bias.batch + wide(at.head) * bias.head
+    inside = (queries < sequence.q_len) & (keys < bias.keys)
+    return tl.load(rows + wide(queries) * bias.query + keys, inside, 0).to(tl.float32)
+
+
+@triton.jit
+def _in_mask(scoring: ScoreParams, sequence: SeqlenInfo, at: TileCoords) -> tl.tensor:
+    """Each row loads four words for each block, of which a thread goes on to use one."""
+    TRANSPOSED: tl.constexpr = at.key_lanes.shape[0] > 1
+    COLUMNS: tl.constexpr = at.query_lanes.shape[1] if TRANSPOSED else at.key_lanes.shape[1]
+    lanes = tl.arange(0, 4 * ((COLUMNS + MASK_BLOCK - 1) // MASK_BLOCK))[None, :]
+    if TRANSPOSED:
+        rows, first = keys_of(at), at.first_query
+        queries, keys = first + lanes // 4 * MASK_BLOCK, rows
+    else:
+        rows, first = queries_of(at), at.first_key
+        queries, keys = rows, first + lanes // 4 * MASK_BLOCK
+    inside = (queries < sequence.q_len) & (keys < sequence.k_stored)
+    pointers = block_words(
+        scoring.mask_bits,
+        scoring.mask_slots,
+        sequence.batch,
+        at.head,
+        queries,
+        keys,
+        inside,
+        TRANSPOSED,
+    )
+    words = tl.load(pointers + thread_of(rows % MASK_BLOCK, lanes % 4), inside, 0)
+    return unpack_bits(words >> bit_of(rows, first % MASK_BLOCK), COLUMNS)
+
+
+@triton.jit
+def _at_most(columns: tl.tensor, bound: tl.tensor) -> tl.tensor:
+    """`columns <= bound`, in one comparison with a constant.
+
+    Bits 1 and 2 of an accumulator's column depend on the thread, and the others on the register.
+    Left together, they make the compiler keep or compute an index for each column.
+    """
+    return (columns & ~6) <= bound - (columns & 6)
+
+
+@triton.jit
+def in_band(scoring: ScoreParams, sequence: SeqlenInfo, at: TileCoords) -> tl.tensor:
+    """Which pairs the window and the key count allow. Each row gets bounds on its columns."""
+    if at.key_lanes.shape[0] == 1:
+        diagonal = queries_of(at) + sequence.offset - at.first_key
+        last = sequence.k_len - 1 - at.first_key
+        if scoring.window_right is not None:
+            last = tl.minimum(diagonal + scoring.window_right, last)
+        visible = _at_most(at.key_lanes, last)
+        if scoring.window_left is not None:
+            visible &= ~_at_most(at.key_lanes, diagonal - scoring.window_left - 1)
+    else:
+        diagonal = keys_of(at) - sequence.offset - at.first_query
+        visible = keys_of(at) < sequence.k_len
+        if scoring.window_right is not None:
+            last_hidden = tl.where(visible, diagonal - scoring.window_right - 1, _NO_COLUMN)
+            visible = ~_at_most(at.query_lanes, last_hidden)
+        if scoring.window_left is not None:
+            visible &= _at_most(at.query_lanes, diagonal + scoring.window_left)
+    return visible
 
 
 @triton.jit
@@ -79,68 +148,53 @@ def scores_of(
     dots: tl.tensor,
     scoring: ScoreParams,
     sequence: SeqlenInfo,
-    head: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
+    at: TileCoords,
     MASKED: tl.constexpr,
 ) -> tl.tensor:
-    """Scale, cap, bias and hide. Without `MASKED`, the tile must come from an unmasked run."""
+    """Scale, cap, bias and mask. Without `MASKED`, the tile must come from an unmasked run."""
     scores = dots
-    positions = queries + sequence.offset
     if scoring.softcap is not None:
-        scores = scoring.softcap * _tanh(dots * (scoring.scale / scoring.softcap))
+        scores = scoring.softcap * tanh(dots * (scoring.scale / scoring.softcap))
     elif scoring.scale_log2 is None:
         scores = dots * scoring.scale
     if scoring.bias is not None:
-        # A summarised bias is all zeros in the unmasked runs.
+        # A bias that has a block mask is all zeros in the unmasked runs.
         if MASKED or scoring.bias_block_mask is None:
-            scores += _load_tile(scoring.bias, sequence, head, queries, keys).to(tl.float32)
+            scores += _load_bias(scoring.bias, sequence, at)
     if scoring.slopes is not None:
         slopes = scoring.slopes.ptr + sequence.sample * scoring.slopes.batch
-        slope = tl.load(slopes + head * scoring.slopes.head).to(tl.float32)
-        scores -= slope * tl.abs(positions - keys).to(tl.float32)
+        slope = tl.load(slopes + at.head * scoring.slopes.head).to(tl.float32)
+        scores -= slope * tl.abs(queries_of(at) + sequence.offset - keys_of(at)).to(tl.float32)
     if MASKED:
-        last = sequence.k_len - 1
-        if scoring.window_right is not None:
-            last = tl.minimum(positions + scoring.window_right, last)
-        visible = keys <= last
-        if scoring.window_left is not None:
-            visible &= keys >= positions - scoring.window_left
-        if scoring.mask is not None:
-            allowed = _load_tile(scoring.mask, sequence, head, queries, keys) != 0
+        visible = in_band(scoring, sequence, at)
+        if scoring.mask_bits is not None:
             if scoring.masked_score is None:
-                visible &= allowed
+                visible &= _in_mask(scoring, sequence, at)
             else:
-                scores = tl.where(allowed, scores, scoring.masked_score)
+                scores = tl.where(_in_mask(scoring, sequence, at), scores, scoring.masked_score)
         scores = tl.where(visible, scores, float("-inf"))
     return scores
 
 
 @triton.jit
 def tile_rows(
-    tile: tl.tensor, sequence: SeqlenInfo, head: tl.tensor, queries: tl.tensor, MASKED: tl.constexpr
+    tile: tl.tensor, sequence: SeqlenInfo, at: TileCoords, MASKED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Where to load per-query values for `tile`, and which exist. `spread` what is loaded."""
-    loaded = repeated(queries, tile)
+    loaded = repeated(queries_of(at), tile)
     # An unmasked run never passes the end of the axis it walks, so its loads need no predicates.
-    exists = loaded < sequence.q_len if MASKED or queries.shape[0] > 1 else loaded == loaded
-    return row_index(sequence, head, loaded), exists
+    exists = loaded < sequence.q_len if MASKED or at.query_lanes.shape[0] > 1 else loaded == loaded
+    return row_index(sequence, at.head, loaded), exists
 
 
 @triton.jit
 def dropout_keep(
-    tile: tl.tensor,
-    dropout: Dropout,
-    sequence: SeqlenInfo,
-    head: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    MASKED: tl.constexpr,
+    tile: tl.tensor, dropout: Dropout, sequence: SeqlenInfo, at: TileCoords, MASKED: tl.constexpr
 ) -> tl.tensor:
     """Which pairs of `tile` dropout keeps."""
-    rows, exists = tile_rows(tile, sequence, head, queries, MASKED)
+    rows, exists = tile_rows(tile, sequence, at, MASKED)
     row = row_keys(dropout, rows, exists)
-    column = column_keys(dropout, repeated(keys, tile), MASKED or keys.shape[0] > 1)
+    column = column_keys(dropout, repeated(keys_of(at), tile), MASKED or at.key_lanes.shape[0] > 1)
     row = RowKeys(spread(row.multiplier, tile), spread(row.addend, tile))
     return kept(dropout, row, spread(column, tile))
 
@@ -155,7 +209,7 @@ def dots_gradient(
 ) -> tl.tensor:
     """The gradient of `dots`, short of the factor `scoring.scale`, which callers apply last."""
     if scoring.softcap is not None:
-        capped = _tanh(dots * (scoring.scale / scoring.softcap))
+        capped = tanh(dots * (scoring.scale / scoring.softcap))
         d_scores *= 1.0 - capped * capped
     if MASKED and scoring.masked_score is not None:
         d_scores = tl.where(scores == scoring.masked_score, 0.0, d_scores)

@@ -1,4 +1,4 @@
-"""Which sequence a program works on, and where that sequence lies in its tensors."""
+"""Where a sequence lies in its tensors, whether they are padded, packed or paged."""
 
 from typing import NamedTuple
 
@@ -7,14 +7,15 @@ from fusedformer.kernels.runtime.language import tl, triton
 # Lengths, offsets and windows stay near this, so that their sums fit in 32 bits.
 POSITION_LIMIT = 2**28
 _POSITION_LIMIT = tl.constexpr(POSITION_LIMIT)
+_PAGES_AT_ONCE = tl.constexpr(1024)
 
 
-class Varlen(NamedTuple):
-    """Sequences laid end to end, as one batch element. `cu_seqlens` are contiguous."""
+class PageTable(NamedTuple):
+    """Which page of a paged KV cache holds each run of `PAGE_SIZE` keys of each sample."""
 
-    cu_seqlens_q: tl.tensor
-    cu_seqlens_k: tl.tensor
-    bottom_right: int  # 1 if the last query lines up with the last key, else 0.
+    ptr: tl.tensor  # Contiguous `[samples, k_rows // PAGE_SIZE]`.
+    pages: int  # In the cache.
+    PAGE_SIZE: tl.constexpr
 
 
 class BatchInfo(NamedTuple):
@@ -22,9 +23,13 @@ class BatchInfo(NamedTuple):
 
     heads: int
     group: int  # Query heads per key head.
-    offsets: tl.tensor | None
-    kv_lengths: tl.tensor | None
-    varlen: Varlen | None
+    offsets: tl.tensor | None = None
+    kv_lengths: tl.tensor | None = None
+    # With these, the samples are laid end to end as one batch element. Paged keys need none.
+    cu_seqlens_q: tl.tensor | None = None
+    cu_seqlens_k: tl.tensor | None = None
+    BOTTOM_RIGHT: tl.constexpr = tl.constexpr(False)  # Line up the last query and key.
+    page_table: PageTable | None = None
     END: None = None  # See `offline.memory.check_nesting`.
 
 
@@ -53,6 +58,24 @@ def _bounds(cu_seqlens: tl.tensor, sample: tl.tensor, rows: int) -> tuple[tl.ten
 
 
 @triton.jit
+def pages_of(table: PageTable, sample: tl.tensor, k_rows: int) -> tl.tensor:
+    """A pointer to the row of `sample`."""
+    return table.ptr + tl.cast(sample, tl.int64) * (k_rows // table.PAGE_SIZE)
+
+
+@triton.jit
+def _pages_exist(table: PageTable, sample: tl.tensor, k_len: tl.tensor, k_rows: int) -> tl.tensor:
+    """Whether the pages in use all lie in the cache, which spares the loop over keys any check."""
+    used = tl.cdiv(k_len, table.PAGE_SIZE)
+    strays = tl.zeros([_PAGES_AT_ONCE], tl.int32)
+    for first in range(0, used, _PAGES_AT_ONCE):
+        entries = first + tl.arange(0, _PAGES_AT_ONCE)
+        pages = tl.load(pages_of(table, sample, k_rows) + entries, entries < used, 0)
+        strays |= ((entries < used) & ((pages < 0) | (pages >= table.pages))).to(tl.int32)
+    return tl.max(strays) == 0
+
+
+@triton.jit
 def locate(
     batch: BatchInfo, sample: tl.tensor, q_rows: int, k_rows: int, offset: int
 ) -> SeqlenInfo:
@@ -63,18 +86,23 @@ def locate(
     q_len = q_rows
     k_stored = k_rows
     fault = 0.0
-    if batch.varlen is not None:
+    if batch.cu_seqlens_q is not None:
         index = 0
-        q_start, q_len = _bounds(batch.varlen.cu_seqlens_q, sample, q_rows)
-        k_start, k_stored = _bounds(batch.varlen.cu_seqlens_k, sample, k_rows)
+        q_start, q_len = _bounds(batch.cu_seqlens_q, sample, q_rows)
+    if batch.cu_seqlens_k is not None:
+        k_start, k_stored = _bounds(batch.cu_seqlens_k, sample, k_rows)
     k_len = k_stored
     if batch.kv_lengths is not None:
         length = tl.load(batch.kv_lengths + sample)
         possible = (length >= 0) & (length <= k_stored)
         k_len = tl.where(possible, length, 0).to(tl.int32)
         fault = tl.where(possible, fault, float("nan"))
-    if batch.varlen is not None:
-        offset = (k_len - q_len) * batch.varlen.bottom_right
+    if batch.page_table is not None:
+        possible = _pages_exist(batch.page_table, sample, k_len, k_rows)
+        k_len = tl.where(possible, k_len, 0)
+        fault = tl.where(possible, fault, float("nan"))
+    if batch.BOTTOM_RIGHT:
+        offset = k_len - q_len
     if batch.offsets is not None:
         given = tl.load(batch.offsets + sample)
         possible = (given > -_POSITION_LIMIT) & (given < _POSITION_LIMIT)
@@ -90,19 +118,3 @@ def locate(
 def row_index(sequence: SeqlenInfo, head: tl.tensor, queries: tl.tensor) -> tl.tensor:
     """Where `queries` are in a contiguous `[batch, head, query]` buffer."""
     return sequence.first_row + tl.cast(head, tl.int64) * sequence.head_rows + queries
-
-
-@triton.jit
-def schedule(
-    work: tl.tensor, total: tl.tensor, tiles: int, heads: int, l2_swizzle: int
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Turn the index of a piece of work, out of `total`, into `(sample, head, rank)`.
-
-    Heads run in cohorts whose operands fit the L2 cache. Within a cohort all tiles of rank 0 come
-    first, so a caller that gives its longest tile rank 0 leaves only short work for the end.
-    """
-    first = work // (l2_swizzle * tiles) * l2_swizzle
-    size = tl.minimum(l2_swizzle, total // tiles - first)
-    within = work - first * tiles
-    sample_head = first + within % size
-    return sample_head // heads, sample_head % heads, within // size

@@ -7,8 +7,9 @@ probabilities. Otherwise `row_max` is a plain score, subtracted before anything 
 
 from typing import NamedTuple
 
-from fusedformer.kernels.attention.device.scores import LOG2E, ScoreParams
+from fusedformer.kernels.attention.device.scores import ScoreParams
 from fusedformer.kernels.attention.device.vectors import spread
+from fusedformer.kernels.common.functions import LOG2E
 from fusedformer.kernels.runtime.language import tl, triton
 
 

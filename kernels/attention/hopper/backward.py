@@ -62,7 +62,6 @@ from fusedformer.kernels.attention.hopper.smem import (
     zeros,
 )
 from fusedformer.kernels.common.dropout import RowKeys, column_keys, kept
-from fusedformer.kernels.common.strided import Strided
 
 
 @jit
@@ -80,7 +79,6 @@ def _await_probabilities(
     pending: gl.base_value,
     tile_info: gl.tensor,
     step: gl.tensor,
-    bits: Strided | None,
     smem: BackwardStorage,
     batch: BatchInfo,
     scoring: ScoreParams,
@@ -92,11 +90,11 @@ def _await_probabilities(
     """Wait for `k @ q.T` of part `INDEX`, and rebuild the softmax while `v @ d_out.T` runs."""
     masked, query = (tile_info & MASKED) != 0, ((tile_info >> FLAG_BITS) * PARTS + INDEX) * WGMMA_M
     words = 0
-    if bits is not None:
+    if scoring.mask_bits is not None:
         work = read_work_tile(smem.work_pipeline, 0)
         head = read_metadata(smem.q_pipeline, step, 1)
         key = work.start + CONSUMER * WGMMA_M
-        words = load_bits(bits, sizes, work.sample, head, query, key, masked, 1)
+        words = load_bits(scoring, sizes, work.sample, head, query, key, masked, 1, True)
     scores = wgmma_wait(1, deps=[pending])
     if masked:
         key = read_work_tile(smem.work_pipeline, 0).start + CONSUMER * WGMMA_M
@@ -146,7 +144,6 @@ def _consume(
     dq: gl.base_value,
     dk: gl.base_value,
     dv: gl.base_value,
-    bits: Strided | None,
     smem: BackwardStorage,
     batch: BatchInfo,
     scoring: ScoreParams,
@@ -180,7 +177,7 @@ def _consume(
                 dots = start_product(k, q.permute((1, 0)))
                 pending_weights = start_product(v, d_out.permute((1, 0)))
                 probabilities = _await_probabilities(
-                    dots, tile_info, step, bits, smem, batch, scoring, sizes, part, PARTS, CONSUMER
+                    dots, tile_info, step, smem, batch, scoring, sizes, part, PARTS, CONSUMER
                 )
                 if scoring.dropout is None:
                     weights = _as_operand(probabilities, smem)
@@ -240,7 +237,6 @@ def attention_hopper_backward(
     dq: gl.base_value,
     dk: gl.base_value,
     dv: gl.base_value,
-    bits: Strided | None,
     work_counter: gl.tensor | None,
     batch: BatchInfo,
     scoring: ScoreParams,
@@ -250,12 +246,16 @@ def attention_hopper_backward(
     tiles: int,
     l2_swizzle: int,
     work_tiles: int,
+    HEAD_SPLITS: gl.constexpr,
     PARTS: gl.constexpr,
     STAGES: gl.constexpr,
     REGISTERS: gl.constexpr,
     PRODUCER_REGISTERS: gl.constexpr,
 ) -> None:
-    """The first eight are TMA descriptors; see `backward_buffers.py` for `fields` and `dq`."""
+    """The first eight are TMA descriptors; see `backward_buffers.py` for `fields` and `dq`.
+
+    Each key head counts as `HEAD_SPLITS` heads, in `batch.group`, `dk` and `dv`.
+    """
     sizes = Sizes(q_rows, k_rows, offset, tiles, l2_swizzle, work_tiles)
     SQUARE: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     smem = BackwardStorage(
@@ -274,9 +274,25 @@ def attention_hopper_backward(
     fence()
     gl.warp_specialize(
         [
-            (_consume, (dq, dk, dv, bits, smem, batch, scoring, sizes, PARTS, 0)),
-            (_consume, (dq, dk, dv, bits, smem, batch, scoring, sizes, PARTS, 1)),
-            (produce, (q, k, v, d_out, fields, work_counter, smem, batch, scoring, sizes, PARTS)),
+            (_consume, (dq, dk, dv, smem, batch, scoring, sizes, PARTS, 0)),
+            (_consume, (dq, dk, dv, smem, batch, scoring, sizes, PARTS, 1)),
+            (
+                produce,
+                (
+                    q,
+                    k,
+                    v,
+                    d_out,
+                    fields,
+                    work_counter,
+                    smem,
+                    batch,
+                    scoring,
+                    sizes,
+                    HEAD_SPLITS,
+                    PARTS,
+                ),
+            ),
         ],
         [4, 1],
         [REGISTERS, PRODUCER_REGISTERS],

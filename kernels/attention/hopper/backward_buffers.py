@@ -86,7 +86,7 @@ def attention_hopper_preprocess(
     out_tile = load_queries(out, sequence, head, first, lanes, HEAD_DIM)
     d_out_tile = load_queries(d_out, sequence, head, first, lanes, HEAD_DIM)
     products = tl.sum(out_tile.to(tl.float32) * d_out_tile.to(tl.float32), 1)
-    delta = complete_delta(products, buffers, sequence, head, first + lanes)
+    delta = complete_delta(products, buffers, sequence, head, first + lanes, True)
     rows, exists = row_index(sequence, head, first + lanes), first + lanes < q_rows
     shift = tl.load(buffers.saved + rows, exists, float("inf"))
 

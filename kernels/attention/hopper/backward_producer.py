@@ -48,18 +48,20 @@ class BackwardStorage(NamedTuple):
 
 @jit
 def _load_keys(
-    k: gl.base_value, v: gl.base_value, smem: BackwardStorage, count: gl.tensor, work: WorkTile
+    k: gl.base_value,
+    v: gl.base_value,
+    smem: BackwardStorage,
+    count: gl.tensor,
+    work: WorkTile,
+    kv_head: gl.tensor,
 ) -> None:
     producer_acquire(smem.work_pipeline, count)
     write_work_tile(smem.work_pipeline, count, work)
     full = producer_commit(smem.work_pipeline, count, 4 * k.block_type.nbytes)
     for half in gl.static_range(2):
-        tma_load(
-            k, [work.sample, work.head, work.start + half * WGMMA_M, 0], full, smem.k.index(half)
-        )
-        tma_load(
-            v, [work.sample, work.head, work.start + half * WGMMA_M, 0], full, smem.v.index(half)
-        )
+        first = work.start + half * WGMMA_M
+        tma_load(k, [work.sample, kv_head, first, 0], full, smem.k.index(half))
+        tma_load(v, [work.sample, kv_head, first, 0], full, smem.v.index(half))
 
 
 @jit
@@ -96,6 +98,7 @@ def produce(
     batch: BatchInfo,
     scoring: ScoreParams,
     sizes: Sizes,
+    HEAD_SPLITS: gl.constexpr,
     PARTS: gl.constexpr,
 ) -> None:
     BLOCK_M: gl.constexpr = PARTS * WGMMA_M
@@ -104,7 +107,7 @@ def produce(
     while index < sizes.work_tiles:
         sample, kv_head, rank = work_tile_of(index, batch.heads // batch.group, sizes)
         first_key = rank * _KEYS
-        _load_keys(k, v, smem, count, WorkTile(sample, kv_head, first_key))
+        _load_keys(k, v, smem, count, WorkTile(sample, kv_head, first_key), kv_head // HEAD_SPLITS)
         sequence = locate(batch, sample, sizes.q_rows, sizes.k_rows, sizes.offset)
         blocks = query_blocks(scoring, sequence, first_key, _KEYS, BLOCK_M)
         # Keys past the end are zeros. Unmasked, their weights could overflow and spoil dQ.

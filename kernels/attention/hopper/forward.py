@@ -57,7 +57,6 @@ from fusedformer.kernels.attention.hopper.smem import (
     zeros,
 )
 from fusedformer.kernels.common.dropout import Dropout, RowKeys, drop, kept, row_keys
-from fusedformer.kernels.common.strided import Strided
 
 
 @jit
@@ -120,20 +119,20 @@ def _row_keys(
 def _mask_words(
     tile_info: gl.tensor,
     count: gl.tensor,
-    bits: Strided | None,
     smem: ForwardStorage,
+    scoring: ScoreParams,
     sizes: Sizes,
     CONSUMER: gl.constexpr,
 ) -> gl.tensor:
     """Start loading the tile's mask, ahead of the wait for this consumer's turn."""
     BLOCK_N: gl.constexpr = smem.k.shape[3]
     words = 0
-    if bits is not None:
+    if scoring.mask_bits is not None:
         masked, key = (tile_info & MASKED) != 0, (tile_info >> FLAG_BITS) * BLOCK_N
         work = read_work_tile(smem.work_pipeline, count)
         query = work.start + CONSUMER * WGMMA_M
         words = load_bits(
-            bits, sizes, work.sample, work.head, query, key, masked, BLOCK_N // WGMMA_M
+            scoring, sizes, work.sample, work.head, query, key, masked, BLOCK_N // WGMMA_M, False
         )
     return words
 
@@ -191,7 +190,6 @@ def _epilogue(
 def _consume(
     out: gl.base_value,
     stats: SoftmaxStats,
-    bits: Strided | None,
     smem: ForwardStorage,
     batch: BatchInfo,
     scoring: ScoreParams,
@@ -209,7 +207,7 @@ def _consume(
     if scoring.dropout is not None:
         row = _row_keys(count, smem, batch, scoring.dropout, sizes, CONSUMER)
     tile_info = wait_for_tile_info(smem.k_pipeline, step)
-    mask = _mask_words(tile_info, count, bits, smem, sizes, CONSUMER)
+    mask = _mask_words(tile_info, count, smem, scoring, sizes, CONSUMER)
     pending = _start_dots(smem, count, step, CONSUMER)
     _pass_turn(smem, CONSUMER)
     dots = wgmma_wait(0, deps=[pending])
@@ -229,7 +227,7 @@ def _consume(
             consumer_wait(smem.work_pipeline, count)
             if scoring.dropout is not None:
                 row = _row_keys(count, smem, batch, scoring.dropout, sizes, CONSUMER)
-        mask = _mask_words(tile_info, count, bits, smem, sizes, CONSUMER)
+        mask = _mask_words(tile_info, count, smem, scoring, sizes, CONSUMER)
         pending = _start_dots(smem, count, step, CONSUMER)
         operand = unpacked(words, smem.v)
         sums = _start_sums(smem, step - 1, operand, acc, opened)
@@ -269,7 +267,6 @@ def attention_hopper_forward(
     out: gl.base_value,
     columns: gl.base_value | None,
     stats: SoftmaxStats,
-    bits: Strided | None,
     work_counter: gl.tensor | None,
     batch: BatchInfo,
     scoring: ScoreParams,
@@ -302,8 +299,8 @@ def attention_hopper_forward(
     if CONSUMERS == 2:
         gl.warp_specialize(
             [
-                (_consume, (out, stats, bits, smem, batch, scoring, sizes, 0)),
-                (_consume, (out, stats, bits, smem, batch, scoring, sizes, 1)),
+                (_consume, (out, stats, smem, batch, scoring, sizes, 0)),
+                (_consume, (out, stats, smem, batch, scoring, sizes, 1)),
                 (produce, (q, k, v, columns, work_counter, smem, batch, scoring, sizes)),
             ],
             [4, 1],
@@ -312,9 +309,9 @@ def attention_hopper_forward(
     else:
         gl.warp_specialize(
             [
-                (_consume, (out, stats, bits, smem, batch, scoring, sizes, 0)),
-                (_consume, (out, stats, bits, smem, batch, scoring, sizes, 1)),
-                (_consume, (out, stats, bits, smem, batch, scoring, sizes, 2)),
+                (_consume, (out, stats, smem, batch, scoring, sizes, 0)),
+                (_consume, (out, stats, smem, batch, scoring, sizes, 1)),
+                (_consume, (out, stats, smem, batch, scoring, sizes, 2)),
                 (produce, (q, k, v, columns, work_counter, smem, batch, scoring, sizes)),
             ],
             [4, 4, 1],

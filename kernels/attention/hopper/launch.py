@@ -1,23 +1,21 @@
 """The host side of both passes: TMA descriptors, work buffers, register budgets and launches."""
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.attention.device.block_mask import MASK_BLOCK_SIZE
+from fusedformer.kernels.attention import splits
 from fusedformer.kernels.attention.device.gradients import RowBuffers
+from fusedformer.kernels.attention.device.loads import operand
 from fusedformer.kernels.attention.device.softmax import SoftmaxStats
 from fusedformer.kernels.attention.hopper import backward_buffers
 from fusedformer.kernels.attention.hopper.backward import attention_hopper_backward
 from fusedformer.kernels.attention.hopper.forward import attention_hopper_forward
 from fusedformer.kernels.attention.hopper.language import TensorDescriptor, gl
-from fusedformer.kernels.attention.hopper.mask_bits import THREADS, attention_hopper_mask_bits
 from fusedformer.kernels.attention.hopper.tma import tma_accepts
-from fusedformer.kernels.attention.kernel_call import KernelCall, broadcast_strides, operand
-from fusedformer.kernels.common.strided import Strided
+from fusedformer.kernels.attention.kernel_call import KernelCall
 from fusedformer.kernels.runtime.backend import multiprocessors
 from fusedformer.kernels.runtime.launch import ceil_div, launch
 from fusedformer.kernels.tiles import Tiles
@@ -56,35 +54,7 @@ def _words(vector: Tensor, count: int) -> Any:
 
 def _is_uneven(call: KernelCall) -> bool:
     """Whether work tiles differ in length, so that programs should claim them as they go."""
-    return call.variant.banded or call.problem.mask is not None
-
-
-def _mask_bits(call: KernelCall, transposed: bool) -> Strided | None:
-    """The mask as bits, broadcast along the axes that the mask is."""
-    block_mask = call.problem.block_mask
-    if block_mask is None:
-        return None
-    blocks = (*block_mask.shape[:3], ceil_div(call.k_rows, MASK_BLOCK_SIZE))
-    words = block_mask.new_empty((*blocks, THREADS.value), dtype=torch.int32)
-    bits = Strided(words, *broadcast_strides(words)[:4])
-    scoring = call.scoring._replace(window_left=None, window_right=None, dropout=None)
-    launch(
-        attention_hopper_mask_bits,
-        (math.prod(blocks),),
-        call.device,
-        *(
-            bits,
-            scoring.block_mask,
-            call.batch,
-            scoring,
-            blocks[1],
-            call.q_rows,
-            call.k_rows,
-            blocks[2],
-        ),
-        TRANSPOSED=transposed,
-    )
-    return bits
+    return call.variant.banded or call.problem.mask_bits is not None
 
 
 def _launch_persistent(
@@ -102,7 +72,7 @@ def _launch_persistent(
         kernel,
         (min(work_tiles, multiprocessors(call.device)),),
         call.device,
-        *(*tensors, call.batch, call.scoring._replace(mask=None), *sizes, work_tiles),
+        *(*tensors, call.scoring, *sizes, work_tiles),
         REGISTERS=registers.consumer,
         PRODUCER_REGISTERS=registers.producer,
         maxnreg=registers.start,
@@ -121,9 +91,9 @@ def forward(call: KernelCall, tiles: Tiles, out: Tensor, stats: SoftmaxStats) ->
     _launch_persistent(
         attention_hopper_forward,
         call,
-        (*inputs, _blocks(out), columns, stats, _mask_bits(call, False), work_counter),
+        (*inputs, _blocks(out), columns, stats, work_counter, call.batch),
         call.heads,
-        call.sizes(count),
+        (call.q_rows, call.k_rows, call.problem.offset, count, call.l2_swizzle),
         _Registers(168, 232, 40) if consumers == 2 else _Registers(128, 160, 32),
         CONSUMERS=consumers,
         STAGES=tiles.stages,
@@ -150,6 +120,10 @@ def backward(
     work_counter = fields.new_empty(1) if _is_uneven(call) else None
     # Every tile of keys reads q and d_out, and adds to dQ's sums: 8 bytes for each element.
     l2_swizzle = max(_L2_SWIZZLE_BYTES // (8 * call.group * call.q_rows * call.dim), 1)
+    key_tiles = ceil_div(call.k_rows, tiles.columns)
+    head_splits, _ = splits.of_queries(call, call.problem.samples * call.kv_heads * key_tiles)
+    # Shared memory has no room to stage fp32 parts, so these are rounded before they are summed.
+    dk_parts, dv_parts = (splits.empty_parts(x, head_splits, x.dtype) for x in (dk, dv))
 
     launch(
         backward_buffers.attention_hopper_preprocess,
@@ -167,11 +141,13 @@ def backward(
             *map(_blocks, (*call.problem[:3], d_out)),
             _words(fields, per_query * _WGMMA_M),
             TensorDescriptor.from_tensor(sums, [rows, columns], _layout(128, 32, 2)),
-            *(_blocks(dk), _blocks(dv), _mask_bits(call, True), work_counter),
+            *(_blocks(dk_parts), _blocks(dv_parts), work_counter),
+            call.batch._replace(group=call.group // head_splits),
         ),
-        call.kv_heads,
-        (*call.sizes(ceil_div(call.k_rows, tiles.columns))[:4], l2_swizzle),
-        _Registers(168, 240, 24 if call.problem.mask is None else 32),
+        call.kv_heads * head_splits,
+        (call.q_rows, call.k_rows, call.problem.offset, key_tiles, l2_swizzle * head_splits),
+        _Registers(168, 240, 24 if call.problem.mask_bits is None else 32),
+        HEAD_SPLITS=head_splits,
         PARTS=tiles.rows // _WGMMA_M,
         STAGES=tiles.stages,
     )
@@ -183,3 +159,5 @@ def backward(
         BLOCK_M=tiles.rows,
         warps=8,
     )
+    splits.sum_parts(dk_parts, dk)
+    splits.sum_parts(dv_parts, dv)

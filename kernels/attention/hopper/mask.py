@@ -1,9 +1,9 @@
-"""Hiding scores in a consumer's registers: by the band, and by the bits of `mask_bits.py`."""
+"""Masking scores in a consumer's registers: by the band, and by a mask's bits."""
 
-from fusedformer.kernels.attention.device.scores import ScoreParams, scores_of
+from fusedformer.kernels.attention.device.block_mask import MASK_BLOCK, THREADS, block_words
+from fusedformer.kernels.attention.device.scores import ScoreParams, TileCoords, in_band
 from fusedformer.kernels.attention.device.seqlen import BatchInfo, locate
 from fusedformer.kernels.attention.hopper.language import constexpr_function, gl, jit
-from fusedformer.kernels.attention.hopper.mask_bits import THREADS
 from fusedformer.kernels.attention.hopper.scheduler import Sizes
 from fusedformer.kernels.attention.hopper.smem import (
     WGMMA_M,
@@ -12,7 +12,6 @@ from fusedformer.kernels.attention.hopper.smem import (
     pinned,
     rows_layout,
 )
-from fusedformer.kernels.common.strided import Strided, address
 
 
 @constexpr_function
@@ -26,7 +25,7 @@ def _bits_layout(axis: int | None = None) -> gl.base_type:
 
 @jit
 def load_bits(
-    bits: Strided,
+    scoring: ScoreParams,
     sizes: Sizes,
     sample: gl.tensor,
     head: gl.tensor,
@@ -34,13 +33,16 @@ def load_bits(
     key: gl.tensor,
     wanted: gl.tensor,
     BLOCKS: gl.constexpr,
+    TRANSPOSED: gl.constexpr,
 ) -> gl.tensor:
     """Each thread's words for `BLOCKS` blocks along the keys, from the pair `(query, key)` on."""
     threads = gl.arange(0, THREADS, _bits_layout(0))[:, None][:, :, None]
-    blocks = gl.arange(0, BLOCKS, _bits_layout(1))[None, :][:, :, None]
-    first = address(bits, sample, head, query >> 6, key >> 6)
-    inside = wanted & (query < sizes.q_rows) & (key + blocks * WGMMA_M < sizes.k_rows)
-    return gl.load(first + (blocks * THREADS + threads), inside, 0)
+    keys = key + gl.arange(0, BLOCKS, _bits_layout(1))[None, :][:, :, None] * MASK_BLOCK
+    inside = wanted & (query < sizes.q_rows) & (keys < sizes.k_rows)
+    first = block_words(
+        scoring.mask_bits, scoring.mask_slots, sample, head, query, keys, inside, TRANSPOSED
+    )
+    return gl.load(first + threads, inside, 0)
 
 
 @jit
@@ -66,17 +68,12 @@ def _mask_by_band(
     COLUMNS: gl.constexpr = scores.shape[1]
     rows = pinned(gl.arange(0, WGMMA_M, rows_layout(COLUMNS)))[:, None]
     columns = gl.arange(0, COLUMNS, columns_layout(COLUMNS))[None, :]
-    # Bits 1 and 2 of a column depend on the thread, and the others on the register. Counting from
-    # the thread's first column leaves constants, where the compiler would keep an index for each.
-    thread_column, columns = columns & 6, columns & ~6
     if TRANSPOSED:
-        query += thread_column
-        queries, keys = pinned(columns), rows
+        at = TileCoords(0, query, key, columns, rows)
     else:
-        key += thread_column
-        queries, keys = rows, columns
-    sequence = locate(batch, 0, sizes.q_rows, sizes.k_rows - key, sizes.offset + query - key)
-    return scores_of(scores, scoring, sequence, 0, queries, keys, True)
+        at = TileCoords(0, query, key, rows, columns)
+    sequence = locate(batch, 0, sizes.q_rows, sizes.k_rows, sizes.offset)
+    return gl.where(in_band(scoring, sequence, at), scores, float("-inf"))
 
 
 @jit

@@ -8,8 +8,9 @@ producer alone reads the schedule and the block mask. With each tile that it loa
 from typing import NamedTuple
 
 from fusedformer.kernels.attention.device.block_ranges import BlockRange, OwnTile, classify
+from fusedformer.kernels.attention.device.schedule import schedule
 from fusedformer.kernels.attention.device.scores import ScoreParams
-from fusedformer.kernels.attention.device.seqlen import SeqlenInfo, schedule
+from fusedformer.kernels.attention.device.seqlen import SeqlenInfo
 from fusedformer.kernels.attention.hopper.language import gl, jit
 from fusedformer.kernels.attention.hopper.pipeline import (
     Pipeline,

@@ -26,7 +26,9 @@ _BACKWARD_FEATURES = frozenset(
         "offset",
         "window_left",
         "window_right",
-        "mask",
+        "mask_bits",
+        "mask_slots",
+        "mask_by_query",
         "block_mask",
         "dropout_p",
         "dropout_keys",
@@ -74,7 +76,7 @@ BACKWARD = Tunable("attention_hopper_backward", lambda *_: PORTABLE, _backward_c
 
 
 def _eligible(call: KernelCall, features: frozenset[str]) -> bool:
-    p, mask = call.problem, call.scoring.mask
+    p, bits = call.problem, call.scoring.mask_bits
     return (
         call.architecture == ARCHITECTURE
         and p.features <= features
@@ -82,8 +84,8 @@ def _eligible(call: KernelCall, features: frozenset[str]) -> bool:
         and call.dim in (64, 128)
         and call.value_dim == call.dim
         and min(call.q_rows, call.k_rows) > SHORT
-        # The bits of a mask that is one column would take quadratic memory.
-        and (mask is None or (mask.key != 0 and p.block_mask is not None))
+        # The kernels rely on the bits to hide keys past the end, which those of one column do not.
+        and (bits is None or bits.dim != 0)
         and 0 < p.samples * call.heads * call.q_rows <= _MOST_QUERIES
         and call.device.type != "cpu"  # Triton's interpreter does not run Gluon.
     )
@@ -95,7 +97,7 @@ def _choose(
     if not _eligible(call, features):
         return None
     p, general = call.problem, call.variant
-    flags = general.banded, p.mask is not None, p.dropout_keys is not None
+    flags = general.banded, p.mask_bits is not None, p.dropout_keys is not None
     variant = HopperVariant(call.dim, general.queries, general.keys, *flags)
     tiles = tunable.tiles(ARCHITECTURE, variant)
     if tiles.family != "hopper" or not all(map(tma_accepts, p[:3])):

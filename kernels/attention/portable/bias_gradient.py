@@ -9,7 +9,7 @@ from fusedformer.kernels.attention.device.gradients import (
 )
 from fusedformer.kernels.attention.device.loads import Operand, load_keys, load_queries
 from fusedformer.kernels.attention.device.matmul import matmul_nt
-from fusedformer.kernels.attention.device.scores import ScoreParams
+from fusedformer.kernels.attention.device.scores import ScoreParams, TileCoords
 from fusedformer.kernels.attention.device.seqlen import BatchInfo, locate
 from fusedformer.kernels.common.strided import Strided
 from fusedformer.kernels.runtime.language import tl, triton
@@ -65,24 +65,20 @@ def attention_backward_bias(
         sample, program, rest = _coordinate(program, rest, samples, SUM_SAMPLES)
         sequence = locate(batch, sample, q_rows, k_rows, offset)
         kv_head = head // batch.group
-        queries = (row * BLOCK_M + lanes)[:, None]
-        keys = (column * BLOCK_N + key_lanes)[None, :]
+        at = TileCoords(head, row * BLOCK_M, column * BLOCK_N, lanes[:, None], key_lanes[None, :])
         q_tile = load_queries(q, sequence, head, row * BLOCK_M, lanes, HEAD_DIM)
         k_tile = load_keys(k, sequence, kv_head, column * BLOCK_N, key_lanes, HEAD_DIM)
         dots = matmul_nt(q_tile, k_tile, PRECISION)
         d_out_tile = load_queries(d_out, sequence, head, row * BLOCK_M, lanes, HEAD_DIM_V)
         v_tile = load_keys(v, sequence, kv_head, column * BLOCK_N, key_lanes, HEAD_DIM_V)
         d_weights = matmul_nt(d_out_tile, v_tile, PRECISION)
-        tile = recompute(dots, d_weights, buffers, scoring, sequence, head, queries, keys, True)
-        acc += scores_gradient(tile, load_delta(dots, buffers, sequence, head, queries, True))
+        tile = recompute(dots, d_weights, buffers, scoring, sequence, at, True)
+        acc += scores_gradient(tile, load_delta(dots, buffers, sequence, at, True))
 
+    own_lanes, own_key_lanes = lanes[:, None], key_lanes[None, :]
     if SUM_QUERIES:
-        acc, own_queries = tl.sum(acc, 0)[None, :], tl.zeros([1, 1], tl.int32)
-    else:
-        own_queries = (row * BLOCK_M + lanes)[:, None]
+        acc, row, own_lanes = tl.sum(acc, 0)[None, :], 0, tl.zeros([1, 1], tl.int32)
     if SUM_KEYS:
-        acc, own_keys = tl.sum(acc, 1)[:, None], tl.zeros([1, 1], tl.int32)
-    else:
-        own_keys = (column * BLOCK_N + key_lanes)[None, :]
-    sequence = locate(batch, sample, q_rows, k_rows, offset)
-    store_bias_gradient(d_bias, acc, scoring, sequence, head, own_queries, own_keys)
+        acc, column, own_key_lanes = tl.sum(acc, 1)[:, None], 0, tl.zeros([1, 1], tl.int32)
+    own = TileCoords(head, row * BLOCK_M, column * BLOCK_N, own_lanes, own_key_lanes)
+    store_bias_gradient(d_bias, acc, scoring, locate(batch, sample, q_rows, k_rows, offset), own)

@@ -1,4 +1,4 @@
-"""The forward kernel, which also decodes, and the kernel that merges a decode's splits."""
+"""The forward kernel, which also decodes, and the kernel that merges its parts under split-KV."""
 
 from typing import NamedTuple
 
@@ -16,8 +16,14 @@ from fusedformer.kernels.attention.device.loads import (
     store_queries,
 )
 from fusedformer.kernels.attention.device.matmul import matmul, matmul_nt
-from fusedformer.kernels.attention.device.scores import ScoreParams, dropout_keep, scores_of
-from fusedformer.kernels.attention.device.seqlen import BatchInfo, locate, row_index, schedule
+from fusedformer.kernels.attention.device.schedule import own_work
+from fusedformer.kernels.attention.device.scores import (
+    ScoreParams,
+    TileCoords,
+    dropout_keep,
+    scores_of,
+)
+from fusedformer.kernels.attention.device.seqlen import BatchInfo, locate, row_index
 from fusedformer.kernels.attention.device.softmax import (
     Softmax,
     SoftmaxStats,
@@ -29,7 +35,7 @@ from fusedformer.kernels.attention.device.softmax import (
 from fusedformer.kernels.common.dropout import drop
 from fusedformer.kernels.runtime.language import tl, triton
 
-SIZES = ["q_rows", "k_rows", "offset", "tiles", "l2_swizzle"]
+SIZES = ["q_rows", "k_rows", "offset", "tiles", "l2_swizzle", "searched"]
 
 
 class SplitPartials(NamedTuple):
@@ -54,6 +60,7 @@ def attention_forward(
     offset: int,
     tiles: int,
     l2_swizzle: int,
+    searched: int,
     HEAD_DIM: tl.constexpr,
     HEAD_DIM_V: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -64,33 +71,34 @@ def attention_forward(
 ) -> None:
     """One tile of queries against the keys it sees, or against one split of them.
 
-    With `PACK_GQA`, a tile holds the few queries of all heads that share a key head, so that K and
-    V are read once.
+    With `PACK_GQA`, a tile holds the queries of all heads that share a key head, so that K and V
+    are read once for them.
     """
-    heads = batch.heads // batch.group if PACK_GQA else batch.heads
-    sample, head, rank = schedule(tl.program_id(0), tl.num_programs(0), tiles, heads, l2_swizzle)
+    pack = batch.group if PACK_GQA else 1
+    sample, head, rank = own_work(
+        batch.cu_seqlens_q, searched, tiles, batch.heads // pack, l2_swizzle, pack, BLOCK_M
+    )
     sequence = locate(batch, sample, q_rows, k_rows, offset)
+    tile = tl.cdiv(sequence.q_len * pack, BLOCK_M) - 1 - rank
+    if tile < 0:
+        return
+    lanes, key_lanes = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
+    own = OwnTile(head, tile * BLOCK_M // pack)
     if PACK_GQA:
-        packed_rows = rank * BLOCK_M + tl.arange(0, BLOCK_M)
+        packed_rows = tile * BLOCK_M + lanes
         kv_head = head
-        own = OwnTile(0, 0)
-        blocks = key_blocks(scoring, sequence, 0, sequence.q_len, BLOCK_N)
-        head = kv_head * batch.group + packed_rows % batch.group
+        head = kv_head * pack + packed_rows % pack
         row_heads = head[:, None]
-        lanes = packed_rows // batch.group
+        lanes = packed_rows // pack - own.start
+        count = (tile * BLOCK_M + BLOCK_M - 1) // pack + 1 - own.start
     else:
         kv_head = head // batch.group
-        own = OwnTile(head, (tiles - 1 - rank) * BLOCK_M)
-        if own.start >= sequence.q_len:
-            return
-        blocks = key_blocks(scoring, sequence, own.start, BLOCK_M, BLOCK_N)
         row_heads = head
-        lanes = tl.arange(0, BLOCK_M)
+        count = BLOCK_M
+    blocks = key_blocks(scoring, sequence, own.start, count, BLOCK_N)
     if partials is not None:
         blocks = split_range(blocks, tl.program_id(1), tl.num_programs(1))
 
-    queries = own.start + lanes
-    key_lanes = tl.arange(0, BLOCK_N)
     q_tile = load_queries(q, sequence, head, own.start, lanes, HEAD_DIM)
     state = Softmax(tl.full([BLOCK_M], float("-inf"), tl.float32), tl.zeros([BLOCK_M], tl.float32))
     acc = tl.zeros([BLOCK_M, padded(HEAD_DIM_V)], tl.float32)
@@ -101,21 +109,17 @@ def attention_forward(
         while start < stop:
             for index in range(start, stop):
                 first = index * BLOCK_N
-                keys = (first + key_lanes)[None, :]
+                at = TileCoords(row_heads, own.start, first, lanes[:, None], key_lanes[None, :])
                 k_tile = load_keys(k, sequence, kv_head, first, key_lanes, HEAD_DIM, MASKED)
                 dots = matmul_nt(q_tile, k_tile, PRECISION)
-                scores = scores_of(
-                    dots, scoring, sequence, row_heads, queries[:, None], keys, MASKED
-                )
+                scores = scores_of(dots, scoring, sequence, at, MASKED)
                 state, weights, rescale = softmax_step(state, scores, scoring)
                 if scoring.dropout is not None:
                     keep = dropout_keep(
                         weights,
                         scoring.dropout,
                         sequence,
-                        row_heads,
-                        queries[:, None],
-                        keys,
+                        at,
                         MASKED,
                     )
                     weights = drop(scoring.dropout, keep, weights)
@@ -126,6 +130,7 @@ def attention_forward(
                 scoring, sequence, blocks, own, stop, BLOCK_M, BLOCK_N, True, MASKED, RUNS
             )
 
+    queries = own.start + lanes
     rows = row_index(sequence, head, queries)
     valid = queries < sequence.q_len
     state = Softmax(state.row_max, state.row_sum + sequence.fault)

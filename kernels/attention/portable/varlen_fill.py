@@ -7,7 +7,7 @@ kernel runs after them, zeroes the unowned rows, and turns everything into NaN i
 from typing import NamedTuple
 
 from fusedformer.kernels.attention.device.loads import TensorRef, padded, store_rows
-from fusedformer.kernels.attention.device.seqlen import Varlen
+from fusedformer.kernels.attention.device.seqlen import BatchInfo
 from fusedformer.kernels.common.strided import wide
 from fusedformer.kernels.runtime.language import tl, triton
 
@@ -55,7 +55,7 @@ def attention_varlen_fill(
     by_query: Packed,
     dk: Packed,
     dv: Packed,
-    varlen: Varlen,
+    batch: BatchInfo,
     count: int,
     q_rows: int,
     k_rows: int,
@@ -69,11 +69,13 @@ def attention_varlen_fill(
     faults = tl.zeros([_SCAN], tl.int32)
     for first in range(0, count, _SCAN):
         samples = first + tl.arange(0, _SCAN)
-        q_lengths, bad_q = _lengths(varlen.cu_seqlens_q, samples, count, q_rows, max_seqlen_q)
-        k_lengths, bad_k = _lengths(varlen.cu_seqlens_k, samples, count, k_rows, max_seqlen_k)
-        faults |= (bad_q | bad_k).to(tl.int32)
-        if EQUAL_LENGTHS:
-            faults |= (q_lengths != k_lengths).to(tl.int32)
+        q_lengths, bad_q = _lengths(batch.cu_seqlens_q, samples, count, q_rows, max_seqlen_q)
+        faults |= bad_q.to(tl.int32)
+        if batch.cu_seqlens_k is not None:
+            k_lengths, bad_k = _lengths(batch.cu_seqlens_k, samples, count, k_rows, max_seqlen_k)
+            faults |= bad_k.to(tl.int32)
+            if EQUAL_LENGTHS:
+                faults |= (q_lengths != k_lengths).to(tl.int32)
     bad = tl.max(faults) != 0
     if dk.tensor is None:
         _fill(by_query, count, q_rows, bad, HEAD_DIM_V)

@@ -77,7 +77,7 @@ def test_absent_features_cost_nothing():
     sum, half a conversion and one rescaled output. The rest is loads and loop control."""
     with compile_for(90) as binaries:
         ATTENTION["attention causal bf16 d64"]()
-    unmasked = min(binaries[0].matrix_loops, key=len)
+    unmasked = min((loop.instructions for loop in binaries[0].matrix_loops), key=len)
     # The plain loop has 298 instructions on Triton 3.6. One more for each score would add 32.
     assert len(unmasked) < 298 + 32
     assert sum("FSEL" in op for op in unmasked) <= 2  # One for each row, none for a score.

@@ -15,8 +15,8 @@ from fusedformer.kernels.runtime.launch import record_launches
 from tests.kernels.attention.harness import boundaries, packed_qkv, qkv, tables
 from tests.kernels.attention.hopper.cases import ON_HOPPER
 
-# It chooses between kernels and changes no value: see hopper/test_selection.py.
-NEUTRAL = {"deterministic"}
+# These change no value. See hopper/test_selection.py, and test_paged.py for every path with pages.
+NEUTRAL = {"deterministic", "block_table"}
 
 
 def keywords(function):

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import fusedformer as ff
-from fusedformer.kernels.attention.device.block_mask import build_block_mask
+from fusedformer.kernels.attention.launch_block_mask import pack_mask
 from fusedformer.kernels.attention.problem import Problem
 from fusedformer.kernels.common.dropout import draw_keys
 from fusedformer.kernels.offline.compiler import dry_run
@@ -117,20 +117,21 @@ def test_packed_attention_compiles_with_fresh_dropout_per_call(device):
 def test_opcheck(device):
     q, k, v = qkv(device, (1, 2, 5, 16))
     mask = torch.rand(1, 1, 5, 5, device=device) > 0.2
+    block_mask, bits = pack_mask(mask)
     problem = Problem(
         q,
         k,
         v,
         bias=torch.randn(1, 2, 1, 5, device=device, requires_grad=True),
         sinks=torch.randn(2, device=device, requires_grad=True),
-        mask=mask,
-        block_mask=build_block_mask(mask, 5, False),
+        mask_bits=bits,
+        block_mask=block_mask,
         dropout_keys=draw_keys(10, 5, device),
         dropout_p=0.2,
         window_right=0,
     )
     torch.library.opcheck(torch.ops.fusedformer.attention, tuple(problem))
-    torch.library.opcheck(torch.ops.fusedformer.attention_block_mask, (mask, 5, False))
+    torch.library.opcheck(torch.ops.fusedformer.attention_block_mask, (mask, False))
 
 
 def _second_derivatives(function, inputs):

@@ -4,10 +4,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.attention.flex_attention import create_block_mask
 
 import fusedformer as ff
 from fusedformer.kernels import tiles
 from fusedformer.kernels.attention.hopper import selection
+from fusedformer.kernels.attention.masks import prepare_mask
 from tests.kernels.attention.harness import qkv
 from tests.kernels.attention.hopper import cases
 from tests.kernels.attention.hopper.cases import BF16, FP16, check, documents, programs
@@ -52,6 +54,24 @@ def test_the_search_for_tiles_passes_more_than_a_warp_of_empty_ones(long_axis):
     mask[:, 5] = mask[:, -3:] = True
     mask = mask if long_axis == "keys" else mask.T[-34 * 64 :].clone()
     check(*qkv("cuda", (1, 1, mask.shape[0], 128), mask.shape[1], dtype=FP16), mask=mask)
+
+
+def test_a_sparse_mask(launches):
+    def mask_mod(batch, head, query, key):
+        return (key <= query) & (key // 256 == query // 256)
+
+    prepared = prepare_mask(create_block_mask(mask_mod, None, None, 400, 400, "cuda"))
+    inputs = qkv("cuda", (1, 1, 400, 64), dtype=BF16)
+    with tiles.forced(family="hopper"):
+        sparse, dense = (ff.attention(*inputs, mask=mask) for mask in (prepared, prepared.dense()))
+        dv = [torch.autograd.grad(out, inputs[2], out)[0] for out in (sparse, dense)]
+    assert torch.equal(sparse, dense) and torch.equal(*dv)
+    assert [launch.name for launch in launches].count("attention_hopper_backward") == 2
+
+
+def test_gqa_is_split_over_a_small_grid(launches):
+    check(*qkv("cuda", (1, 4, 260, 64), dtype=BF16, kv_heads=1), causal=True)
+    assert "attention_sum_splits" in {launch.name for launch in launches}
 
 
 def test_nan_stays_in_its_head_when_a_program_moves_on():
