@@ -15,8 +15,8 @@ def inspect(
     only: Annotated[str, typer.Option(help="Only configurations whose name has this text.")] = "",
 ) -> None:
     """Compile the main configurations of every kernel, and show what they use. Needs no GPU."""
+    from fusedformer.benchmarks.cases.configurations import main_configurations
     from fusedformer.kernels.offline.compiler import check_architecture, compile_for
-    from fusedformer.kernels.offline.configurations import main_configurations
 
     check_architecture(arch)
     configurations = main_configurations(arch)

@@ -7,12 +7,12 @@ packs a mask once for all its layers.
 import torch
 from torch import Tensor
 
+from fusedformer.kernels.attention import cpu
 from fusedformer.kernels.attention.autograd import attention_op
 from fusedformer.kernels.attention.device.loads import padded_width
 from fusedformer.kernels.attention.heuristics import SHORT
 from fusedformer.kernels.attention.launch_block_mask import bias_block_mask, pack_mask
-from fusedformer.kernels.attention.layout import heads_inside_rows
-from fusedformer.kernels.attention.naive import naive
+from fusedformer.kernels.attention.layout import has_rows, heads_inside_rows
 from fusedformer.kernels.attention.plain_inputs import with_plain_inputs
 from fusedformer.kernels.attention.problem import Problem
 from fusedformer.kernels.common.dropout import draw_keys
@@ -25,7 +25,7 @@ from fusedformer.kernels.runtime.backend import uses_kernels
 def solve(p: Problem, with_lse: bool = False) -> tuple[Tensor, Tensor | None]:
     """The output of a checked problem, and its log-sum-exp at least if that is asked for."""
     if not uses_kernels(p.q):
-        out, lse = naive(with_plain_inputs(p), with_lse)
+        out, lse = cpu.attend(with_plain_inputs(p), with_lse)
         if heads_inside_rows(p.q):
             out = out.transpose(1, 2).contiguous().transpose(1, 2)
         return out, lse
@@ -58,7 +58,8 @@ def _trains(tensor: Tensor) -> bool:
 
 def _with_packed_mask(p: Problem, mask: Tensor) -> Problem:
     block_mask, bits = pack_mask(mask, p.average_masked_rows)
-    return p._replace(mask=None, mask_bits=bits, block_mask=block_mask)
+    by_query = has_rows(mask)
+    return p._replace(mask=None, mask_bits=bits, block_mask=block_mask, mask_by_query=by_query)
 
 
 def _may_be_a_mask(bias: Tensor, p: Problem) -> bool:

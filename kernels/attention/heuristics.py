@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.attention.device.loads import padded_width
-from fusedformer.kernels.attention.layout import compact
+from fusedformer.kernels.attention.layout import has_rows
 from fusedformer.kernels.attention.problem import Problem
 from fusedformer.kernels.runtime.backend import SHARED_MEMORY
 from fusedformer.kernels.runtime.language import triton
@@ -52,7 +52,7 @@ def _precision(q: Tensor) -> str:
 
 def variant_of(p: Problem) -> Variant:
     mask_bytes = int(p.mask_by_query)
-    if p.bias is not None and compact(p.bias).shape[2] > 1:
+    if p.bias is not None and has_rows(p.bias):
         mask_bytes += p.bias.element_size()
     return Variant(
         precision=_precision(p.q),

@@ -28,6 +28,11 @@ def compact(mask_or_bias: Tensor) -> Tensor:
     return mask_or_bias
 
 
+def has_rows(mask_or_bias: Tensor) -> bool:
+    """False if one row serves all queries."""
+    return broadcast_strides(mask_or_bias)[2] != 0
+
+
 def with_aligned_rows(bias: Tensor) -> Tensor:
     """`bias` if it is one column or has aligned rows, else a copy whose padding is not written."""
     bias = compact(bias)

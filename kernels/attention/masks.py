@@ -9,8 +9,9 @@ from fusedformer.kernels.attention import checks
 from fusedformer.kernels.attention.checks import BlindRows
 from fusedformer.kernels.attention.flex_mask import dense_block_mask, is_block_mask, pack_block_mask
 from fusedformer.kernels.attention.launch_block_mask import pack_mask, unpack_mask
-from fusedformer.kernels.attention.layout import compact
+from fusedformer.kernels.attention.layout import compact, has_rows
 from fusedformer.kernels.runtime.backend import uses_kernels
+from fusedformer.kernels.runtime.plans.cache import planned
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -59,15 +60,15 @@ def prepare_mask(mask: "Tensor | BlockMask", *, blind_rows: BlindRows = "zeros")
             return PreparedMask(tuple(mask.shape), blind_rows, dense_block_mask(mask))
         block_mask, bits, slots = pack_block_mask(mask)
         return PreparedMask(tuple(mask.shape), blind_rows, bits, block_mask, slots)
+    return _prepare_dense(mask, blind_rows)
+
+
+@planned
+def _prepare_dense(mask: object, blind_rows: BlindRows) -> PreparedMask:
     checks.check_blind_rows(blind_rows)
-    wrapped = wrap_mask(mask, blind_rows)
-    if not uses_kernels(wrapped.data):
-        return wrapped._replace(data=compact(wrapped.data).clone().expand(wrapped.shape))
-    block_mask, bits = pack_mask(wrapped.data, blind_rows == "mean")
-    return wrapped._replace(data=bits, block_mask=block_mask)
-
-
-def wrap_mask(mask: object, blind_rows: BlindRows) -> PreparedMask:
-    """A checked bool tensor, with no work done on it yet."""
     dense = checks.check_mask(mask)
-    return PreparedMask(tuple(dense.shape), blind_rows, dense, by_query=compact(dense).shape[2] > 1)
+    shape = tuple(dense.shape)
+    if not uses_kernels(dense):
+        return PreparedMask(shape, blind_rows, compact(dense).clone().expand(shape))
+    block_mask, bits = pack_mask(dense, blind_rows == "mean")
+    return PreparedMask(shape, blind_rows, bits, block_mask, by_query=has_rows(dense))

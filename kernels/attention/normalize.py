@@ -10,7 +10,7 @@ from torch import Tensor
 from fusedformer.kernels.attention import checks
 from fusedformer.kernels.attention.checks import Alignment, BlindRows, Window
 from fusedformer.kernels.attention.device.seqlen import POSITION_LIMIT
-from fusedformer.kernels.attention.masks import PreparedMask, wrap_mask
+from fusedformer.kernels.attention.masks import PreparedMask
 from fusedformer.kernels.attention.paging import check_block_table, check_paged_call
 from fusedformer.kernels.attention.problem import Problem
 from fusedformer.kernels.rope.tables import RopeTables, check_tables
@@ -126,14 +126,20 @@ def _with_mask(p: Problem, mask: Tensor | PreparedMask | None, blind_rows: Blind
     if mask is None:
         return p
     if not isinstance(mask, PreparedMask):
-        mask = wrap_mask(mask, blind_rows)
+        dense = checks.check_mask(mask)
+        mask = PreparedMask(tuple(dense.shape), blind_rows, dense)
     checks.check_prepared_for(blind_rows, mask.blind_rows)
     check_device("mask", mask.data, p.q.device)
     checks.check_broadcasts("mask", mask.shape, p)
-    p = p._replace(mask_by_query=mask.by_query, average_masked_rows=blind_rows == "mean")
+    p = p._replace(average_masked_rows=blind_rows == "mean")
     if mask.block_mask is None:
         return p._replace(mask=mask.data)
-    return p._replace(mask_bits=mask.data, mask_slots=mask.slots, block_mask=mask.block_mask)
+    return p._replace(
+        mask_bits=mask.data,
+        mask_slots=mask.slots,
+        block_mask=mask.block_mask,
+        mask_by_query=mask.by_query,
+    )
 
 
 def _with_offset(p: Problem, q_offset: int | Tensor | None, rope: RopeTables | None) -> Problem:

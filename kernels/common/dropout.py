@@ -29,11 +29,6 @@ class RowKeys(NamedTuple):
     addend: tl.tensor
 
 
-def check_probability(p: float) -> None:
-    if not 0.0 <= p <= 1.0:
-        raise ValueError(f"dropout_p must be between 0 and 1, got {p}")
-
-
 def survivor_scale(p: float) -> float:
     """What dropout multiplies the elements that it keeps by."""
     return 1.0 / (1.0 - p) if p < 1.0 else 0.0

@@ -17,6 +17,7 @@ from fusedformer.kernels.attention.device.seqlen import SeqlenInfo, row_index
 from fusedformer.kernels.attention.device.vectors import repeated, spread
 from fusedformer.kernels.common.dropout import Dropout, RowKeys, column_keys, kept, row_keys
 from fusedformer.kernels.common.functions import tanh
+from fusedformer.kernels.common.rowwise import rounded_product
 from fusedformer.kernels.common.strided import Strided, wide
 from fusedformer.kernels.runtime.language import tl, triton
 
@@ -154,9 +155,9 @@ def scores_of(
     """Scale, cap, bias and mask. Without `MASKED`, the tile must come from an unmasked run."""
     scores = dots
     if scoring.softcap is not None:
-        scores = scoring.softcap * tanh(dots * (scoring.scale / scoring.softcap))
+        scores = rounded_product(tanh(dots * (scoring.scale / scoring.softcap)), scoring.softcap)
     elif scoring.scale_log2 is None:
-        scores = dots * scoring.scale
+        scores = rounded_product(dots, scoring.scale)
     if scoring.bias is not None:
         # A bias that has a block mask is all zeros in the unmasked runs.
         if MASKED or scoring.bias_block_mask is None:

@@ -7,9 +7,10 @@ import torch
 import triton
 
 import fusedformer as ff
+from fusedformer.benchmarks.cases.configurations import ATTENTION
 from fusedformer.kernels.attention import kernel_call
 from fusedformer.kernels.offline.compiler import compile_for, compile_launch, dry_run
-from fusedformer.kernels.offline.configurations import ATTENTION
+from fusedformer.kernels.offline.hazards import find_hazards
 from fusedformer.kernels.runtime.backend import SHARED_MEMORY
 from tests.kernels.attention.combinations import random_call
 from tests.kernels.attention.harness import check, qkv
@@ -34,6 +35,7 @@ def test_main_configurations_on_hopper(label):
     assert binaries
     for binary in binaries:
         assert binary.fits and not binary.serialised, binary
+        assert not find_hazards(binary.sass, binary.warps), binary
         assert binary.spilled_bytes <= (176 if label == TIGHT else 0), binary
         if binary.name.startswith(("attention_forward", "attention_backward")):
             # wgmma needs 64 rows, which a decoding step or 32 tokens do not fill.

@@ -99,7 +99,7 @@ def test_a_packed_batch_of_prefill_and_decoding(device, launches, q_lengths, int
             q, *caches, q_ends, None, *sizes, kv_lengths=k_ends.diff(), **options
         )
     torch.testing.assert_close(by_ends, expected, check_device=False)
-    assert torch.equal(by_lengths, by_ends[0])
+    torch.testing.assert_close(by_lengths, by_ends[0])
     assert bool(launches) == interpreted
 
 

@@ -1,5 +1,6 @@
 """Inputs for the Hopper kernels, and the check that they all go through."""
 
+import contextlib
 import functools
 from unittest import mock
 
@@ -11,6 +12,7 @@ from fusedformer.kernels import accuracy, tiles
 from fusedformer.kernels.accuracy.attention_terms import attention_terms
 from fusedformer.kernels.attention.hopper import selection
 from fusedformer.kernels.reference import attention as reference
+from fusedformer.kernels.runtime.context import without_plans
 from fusedformer.kernels.runtime.launch import record_launches
 from tests.kernels.attention.harness import next_dropout_factors, qkv
 
@@ -23,14 +25,16 @@ ON_HOPPER = [
         reason="needs compute capability 9.0",
     ),
     # A wrong barrier hangs a real GPU for good, and only ending the process frees it.
-    pytest.mark.timeout(900, method="thread"),
+    pytest.mark.timeout(240, method="thread"),
 ]
 
 
+@contextlib.contextmanager
 def programs(count):
     """Launch at most `count` programs, so that even a small input gives each several work tiles."""
     launch = "fusedformer.kernels.attention.hopper.launch"
-    return mock.patch(f"{launch}.multiprocessors", return_value=count)
+    with mock.patch(f"{launch}.multiprocessors", return_value=count), without_plans():
+        yield
 
 
 def check(q, k, v, *, lse=False, ran=HOPPER, **options):

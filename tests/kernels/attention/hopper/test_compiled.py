@@ -8,20 +8,21 @@ import sys
 
 import pytest
 
+from fusedformer.benchmarks.cases.configurations import HOPPER
 from fusedformer.kernels.attention.hopper import forward
 from fusedformer.kernels.offline.compiler import compile_launch, dry_run
-from fusedformer.kernels.offline.hopper_configurations import CONFIGURATIONS
+from fusedformer.kernels.offline.hazards import find_hazards
 from tests.kernels.attention.hopper.cases import forward_candidates, with_forward_tiles
 
 FORWARD, BACKWARD = "attention_hopper_forward", "attention_hopper_backward"
 MAIN = "hopper causal grouped bf16 d128"
-LABELS = [pytest.param(x, marks=[] if x == MAIN else [pytest.mark.slow]) for x in CONFIGURATIONS]
+LABELS = [pytest.param(x, marks=[] if x == MAIN else [pytest.mark.slow]) for x in HOPPER]
 EXPONENTIAL = "MUFU.EX2"
 
 
 def launches_of(label):
     with dry_run(90) as launches:
-        CONFIGURATIONS[label]()
+        HOPPER[label]()
     return {launch.name: launch for launch in launches}
 
 
@@ -45,6 +46,7 @@ def test_resources(label):
     for kernel in launches_of(label):
         binary = binary_of(label, kernel)
         assert binary.fits
+        assert not find_hazards(binary.sass, binary.warps), binary
         assert binary.spilled_bytes == 0, binary
     for kernel, send in ((FORWARD, "UTMASTG"), (BACKWARD, r"UTMAREDG\S*ADD")):
         binary = binary_of(label, kernel)
@@ -88,14 +90,13 @@ def test_without_its_barrier_the_overlap_is_lost(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "label", [x for x in CONFIGURATIONS if "causal bf16" in x or "dropout" in x]
-)
+@pytest.mark.parametrize("label", [x for x in HOPPER if "causal bf16" in x or "dropout" in x])
 def test_the_other_forward_tiles(label):
     for chosen in forward_candidates(64 if "d64" in label else 128, "mask" in label)[1:]:
         with with_forward_tiles(chosen):
             binary = compile_launch(launches_of(label)[FORWARD], 90)
         assert binary.fits
+        assert not find_hazards(binary.sass, binary.warps), binary
         assert not binary.serialised
         assert binary.registers == 65536 // (32 * binary.warps) // 8 * 8
         counts = overlapped_exponentials(binary)
