@@ -54,6 +54,9 @@ class RepairedBuilder(InterpreterBuilder):  # type: ignore[misc]
 
     multiplies = 0
 
+    def begin(self, name: str, arguments: tuple[Any, ...], programs: list[tuple[int, ...]]) -> None:
+        """Called before each launch. A subclass may check it, and reorder `programs`."""
+
     def get_bf16(self, value: float) -> Any:
         return _narrow([value])
 

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import itertools
-import random
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -25,13 +24,17 @@ _builders: list[type[RepairedBuilder]] = [RepairedBuilder]
 
 
 @contextlib.contextmanager
-def checked() -> Iterator[None]:
-    """Check every memory access of interpreted kernels, and run their programs out of order."""
-    _builders.append(CheckedBuilder)
+def interpreting_with(builder: type[RepairedBuilder]) -> Iterator[None]:
+    """Have `builder` carry out the operations of interpreted kernels."""
+    _builders.append(builder)
     try:
         yield
     finally:
         _builders.pop()
+
+
+def checked() -> contextlib.AbstractContextManager[None]:
+    return interpreting_with(CheckedBuilder)
 
 
 @contextlib.contextmanager
@@ -97,7 +100,7 @@ def _cached_by_name(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 @contextlib.contextmanager
-def patched_triton(builder: type[RepairedBuilder] = RepairedBuilder) -> Iterator[Any]:
+def _patched_triton(builder: type[RepairedBuilder]) -> Iterator[Any]:
     """Make `triton.language` and `@triton.jit` helpers compute on NumPy arrays."""
     with _lock, np.errstate(all="ignore"):
         before = [(owner, name, vars(owner).get(name, _MISSING)) for owner, name, _ in _patches()]
@@ -116,10 +119,10 @@ def patched_triton(builder: type[RepairedBuilder] = RepairedBuilder) -> Iterator
                     setattr(owner, name, value)
 
 
-def as_argument(value: Any) -> Any:
+def _as_argument(value: Any) -> Any:
     """`value` as a kernel sees it."""
     if isinstance(value, tuple):
-        members = [as_argument(member) for member in value]
+        members = [_as_argument(member) for member in value]
         return type(value)(*members) if hasattr(value, "_fields") else tuple(members)
     if isinstance(value, float):  # The stock interpreter keeps Python's double precision.
         return tl.tensor(stock.TensorHandle(np.array([value], np.float32), tl.float32), tl.float32)
@@ -134,12 +137,10 @@ def run_interpreted(launch: Launch) -> None:
     bound.apply_defaults()
     grid = (*launch.grid, 1, 1)[:3]
     programs = list(itertools.product(*map(range, grid)))
-    with patched_triton(_builders[-1]) as builder:
-        if isinstance(builder, CheckedBuilder):
-            builder.begin(launch.name, bound.args)
-            random.Random(0).shuffle(programs)
+    with _patched_triton(_builders[-1]) as builder:
+        builder.begin(launch.name, bound.args, programs)
         arguments = [
-            value if kernel.fn.__annotations__.get(name) is tl.constexpr else as_argument(value)
+            value if kernel.fn.__annotations__.get(name) is tl.constexpr else _as_argument(value)
             for name, value in bound.arguments.items()
         ]
         builder.set_grid_dim(*grid)

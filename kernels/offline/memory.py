@@ -1,5 +1,6 @@
 """The interpreter's checked mode: stray accesses, races, and lanes that a GPU leaves undefined."""
 
+import random
 from collections.abc import Iterator
 from typing import Any
 
@@ -71,7 +72,8 @@ class _Shadow:
 class CheckedBuilder(RepairedBuilder):
     """Every active lane must hit an element of a tensor argument that no other program writes."""
 
-    def begin(self, name: str, arguments: tuple[Any, ...]) -> None:
+    def begin(self, name: str, arguments: tuple[Any, ...], programs: list[tuple[int, ...]]) -> None:
+        random.Random(0).shuffle(programs)
         self.name = name
         for argument in arguments:
             check_nesting(argument)

@@ -2,11 +2,16 @@
 
 import json
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 
 from fusedformer.kernels import tiles
+from fusedformer.kernels.offline.compiler import dry_run
+from fusedformer.kernels.runtime.launch import observe_launches
 from fusedformer.kernels.tiles import Tiles, Tunable
+from tests.stored import tile_table_calls
 
 DEFAULT, OTHER, SPECIAL = Tiles(16, 16, 4, 1), Tiles(32, 16, 4, 2), Tiles(64, 64, 4, 2, "hopper")
 KERNEL = Tunable("kernel", lambda *_: DEFAULT, lambda *_: [DEFAULT, OTHER, SPECIAL])
@@ -21,8 +26,8 @@ def path(tmp_path, monkeypatch):
 
 
 def test_tuned_entries_add_up_and_beat_the_default(path):
-    tiles.update_table(path, {"kernel": {"a": OTHER}}, {"card": "test"})
-    tiles.update_table(path, {"kernel": {"b": SPECIAL}}, {"card": "test"})
+    tiles.update_table(path, {"kernel": {"a": OTHER}}, {"gpu": "test"})
+    tiles.update_table(path, {"kernel": {"b": SPECIAL}}, {"gpu": "test"})
     assert [KERNEL.tiles(90, variant) for variant in "abc"] == [OTHER, SPECIAL, DEFAULT]
     assert KERNEL.tiles(80, "a") == DEFAULT
     assert list(path.parent.iterdir()) == [path]
@@ -55,3 +60,23 @@ def test_a_damaged_table_is_named_and_kept(path, text):
     with pytest.raises(ValueError, match=re.escape(str(path))):
         tiles.update_table(path, {}, {})
     assert path.read_text() == text
+
+
+def test_every_entry_of_a_released_table_is_found_and_used(path):
+    shutil.copy(Path(tile_table_calls.__file__).with_name("tiles-format-1.json"), path)
+    unused = {
+        (kernel, variant, entry.warps)
+        for kernel, entries in tiles.read_table(path).items()
+        for variant, entry in entries.items()
+    }
+    assert len(unused) == 28
+
+    def strike(launch):
+        tunable, _, variant = lookups[-1]
+        unused.discard((tunable.kernel, str(variant), launch.options["num_warps"]))
+
+    with dry_run(90), tiles.watch_lookups() as lookups, observe_launches(strike):
+        tile_table_calls.run_all()
+        with tiles.forced(family="portable"):
+            tile_table_calls.run_all()
+    assert not unused

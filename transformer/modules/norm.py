@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedformer.kernels.norm.api import layer_norm, rms_norm
+from fusedformer.kernels.runtime.fallback import left_to_compiler
 
 
 class LayerNorm(nn.LayerNorm):
@@ -31,6 +32,8 @@ class LayerNorm(nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         """Normalize the trailing `normalized_shape` dimensions."""
+        if not self.unbiased_std and _compiler_takes(input, self.weight):
+            return super().forward(input)
         return layer_norm(
             input,
             self.normalized_shape,
@@ -50,4 +53,11 @@ class RMSNorm(nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         """Normalize the trailing `normalized_shape` dimensions."""
+        if _compiler_takes(x, self.weight):
+            return super().forward(x)
         return rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+
+def _compiler_takes(x: Tensor, weight: Tensor | None) -> bool:
+    """PyTorch's own layers, unlike ours, need their weight in the dtype of their input."""
+    return left_to_compiler() and (weight is None or weight.dtype == x.dtype)

@@ -1,8 +1,9 @@
 """`planned`: find the plan that fits a call, or run the call and perhaps record one."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.runtime.backend import expects_kernels
-from fusedformer.kernels.runtime.context import process, thread
+from fusedformer.kernels.runtime.context import process, thread, without_plans
 from fusedformer.kernels.runtime.plans.recorder import Recorder
 from fusedformer.kernels.runtime.plans.script import Plan
 from fusedformer.kernels.runtime.plans.signature import signature_of
@@ -67,7 +68,7 @@ class PlanCache:
         recorder, generator = Recorder(history.varying), _generator(args[0].device)
         random_state = generator.get_state()
         try:
-            result = recorder.run(self.function, self._bind(args, kwargs))
+            result = recorder.run(self.function, self.bind(args, kwargs))
         except Exception:
             if recorder.in_step:  # Steps see no `Size`. Checkpointing stops a pass this way.
                 raise
@@ -88,7 +89,7 @@ class PlanCache:
         if self._misses > _MISSES_STUDIED and self._misses % _THEN_ONE_IN:
             return None
         try:
-            signature = signature_of(self._bind(args, kwargs))
+            signature = signature_of(self.bind(args, kwargs))
         except TypeError:  # Calling the function will say what is wrong.
             return None
         if signature is None:
@@ -102,7 +103,7 @@ class PlanCache:
         self._histories[signature.kind] = _History(signature.sizes)
         return None
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
         bound = self.parameters.bind(*args, **kwargs)
         bound.apply_defaults()
         return bound
@@ -121,6 +122,7 @@ def _generator(device: torch.device) -> torch.Generator:
 
 
 caches: list[PlanCache] = []
+_observers: list[Callable[[str, dict[str, Any]], None]] = []
 
 
 def planned(function: Callable[P, R]) -> Callable[P, R]:
@@ -137,6 +139,8 @@ def planned(function: Callable[P, R]) -> Callable[P, R]:
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
         if process.watchers:  # A recording is one of them.
+            for observe in _observers:
+                observe(function.__name__, cache.bind(args, kwargs).arguments)
             if thread.recorder is not None and not thread.recorder.script.repeatable:
                 return thread.recorder.call(call, args, kwargs)  # Its guards would come too late.
             return function(*args, **kwargs)
@@ -152,6 +156,17 @@ def planned(function: Callable[P, R]) -> Callable[P, R]:
     # `torch.compile` limits the recompilations of each code object, so ops must not share one.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
     return cast(Callable[P, R], functools.wraps(function)(call))
+
+
+@contextlib.contextmanager
+def observe_calls(observer: Callable[[str, dict[str, Any]], None]) -> Iterator[None]:
+    """Call `observer(name, arguments)` before each call of a planned function, nested ones too."""
+    _observers.append(observer)
+    try:
+        with without_plans():
+            yield
+    finally:
+        _observers.remove(observer)
 
 
 def forget_plans() -> None:

@@ -7,10 +7,9 @@ import torch
 
 from fusedformer.kernels.offline import interpret
 from fusedformer.kernels.offline.compiler import compile_for
-from fusedformer.kernels.offline.interpreter import checked
-from fusedformer.kernels.offline.memory import KernelCheckError
 from fusedformer.kernels.runtime.language import tl, triton
 from fusedformer.kernels.runtime.launch import launch
+from tests.support.checked_interpreter import KernelCheckError, checked
 
 CPU = torch.device("cpu")
 

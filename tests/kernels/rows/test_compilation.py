@@ -1,4 +1,4 @@
-"""The row kernels compile, for cards that need not be present."""
+"""The row kernels compile, for GPUs that need not be present."""
 
 import itertools
 
@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import fusedformer as ff
+from fusedformer.benchmarks.cases.configurations import ROWS
 from fusedformer.kernels.activation.bias_relu import bias_relu_dropout
 from fusedformer.kernels.offline.compiler import compile_for, dry_run
-from fusedformer.kernels.offline.row_configurations import CONFIGURATIONS
 from fusedformer.kernels.runtime.backend import SHARED_MEMORY
 from fusedformer.kernels.tiles import forced, watch_lookups
 from tests.kernels.rows.support import lay_out
@@ -33,9 +33,9 @@ def assert_all_fit(architecture, run):
     return binaries
 
 
-@pytest.mark.parametrize("label", CONFIGURATIONS)
+@pytest.mark.parametrize("label", ROWS)
 def test_main_configurations_on_hopper(label):
-    for binary in assert_all_fit(90, CONFIGURATIONS[label]):
+    for binary in assert_all_fit(90, ROWS[label]):
         assert binary.spilled_bytes == 0, binary
         if binary.name not in SMALL_KERNELS:
             assert binary.widest_load == 128, binary
@@ -49,7 +49,7 @@ def test_main_configurations_on_hopper(label):
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", sorted(set(SHARED_MEMORY) - {90}))
 def test_main_configurations_on_other_cards(architecture):
-    assert_all_fit(architecture, lambda: [run() for run in CONFIGURATIONS.values()])
+    assert_all_fit(architecture, lambda: [run() for run in ROWS.values()])
 
 
 def test_new_lengths_compile_few_variants():
@@ -108,7 +108,7 @@ def test_what_only_the_compiler_can_reject():
 
 def test_the_tuner_has_candidates_for_every_kernel():
     with dry_run(), watch_lookups() as lookups:
-        for run in CONFIGURATIONS.values():
+        for run in ROWS.values():
             run()
     assert len({lookup.tunable.kernel for lookup in lookups}) == 7
     for tunable, architecture, variant in lookups:
@@ -117,7 +117,7 @@ def test_the_tuner_has_candidates_for_every_kernel():
 
 @pytest.mark.slow
 def test_the_tuners_candidates_fit():
-    run = CONFIGURATIONS["add_norm bf16 4096 rms dropout"]
+    run = ROWS["add_norm bf16 4096 rms dropout"]
     with dry_run(86), watch_lookups() as lookups:
         run()
     for tunable, architecture, variant in lookups:

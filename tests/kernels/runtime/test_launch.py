@@ -14,7 +14,6 @@ from fusedformer.kernels.runtime.backend import architecture
 from fusedformer.kernels.runtime.context import without_plans
 from fusedformer.kernels.runtime.launch import record_launches
 from fusedformer.kernels.runtime.plans.cache import planned
-from tests.kernels.runtime.support import fresh_plans  # noqa: F401
 
 pytestmark = pytest.mark.gpu
 

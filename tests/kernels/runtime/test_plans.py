@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,8 +16,6 @@ from fusedformer.kernels.runtime.context import one_step, setting, without_dropo
 from fusedformer.kernels.runtime.launch import record_launches
 from fusedformer.kernels.runtime.plans import cache
 from fusedformer.kernels.runtime.plans.cache import planned
-from fusedformer.kernels.runtime.plans.values import map_leaves
-from tests.kernels.runtime.support import fresh_plans  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
@@ -50,64 +47,6 @@ def test_a_repeated_call_skips_the_host_code():
         x, weight = torch.randn(2, 8), torch.randn(8)
         torch.testing.assert_close(op(x, weight), torch.nn.functional.rms_norm(x, (8,), weight))
     assert len(runs) == 2
-
-
-def described(launch):
-    """All that a kernel gets, but for the addresses."""
-
-    def describe(leaf):
-        if isinstance(leaf, torch.Tensor):
-            return leaf.shape, leaf.stride(), leaf.dtype, leaf.data_ptr() % 16
-        return type(leaf), getattr(leaf, "value", leaf)
-
-    return launch.name, launch.grid, map_leaves(describe, launch.args), launch.options
-
-
-def padded(*shape, pick):
-    """Dense, or cut out of a longer tensor, or shifted by an element."""
-    room, start = pick([(0, 0), (0, 0), (16, 0), (3, 1)])
-    return torch.empty(*shape[:-1], shape[-1] + room)[..., start : start + shape[-1]]
-
-
-def norm_call(pick):
-    x = padded(pick([1, 2]), pick(range(1, 300)), 24, pick=pick)
-    return lambda x, residual: ff.add_norm(x, residual, dropout_p=0.1)[0], x, torch.empty(x.shape)
-
-
-def rope_call(pick):
-    length = pick(range(1, 300))
-    x, table = padded(pick([1, 2]), 4, length, 16, pick=pick), torch.empty(length, 8)
-    return lambda x: ff.rope(x, table, table), x
-
-
-def attention_call(pick):
-    batch, q_len, k_len = pick([1, 2]), pick([1, 1, 17, 130]), pick(range(1, 1500))
-    q = torch.empty(batch, q_len, 4, 16).transpose(1, 2)
-    mask = pick([None, torch.ones(q_len, k_len, dtype=torch.bool)])
-    options = {"mask": mask, "causal": True, "q_offset": k_len - q_len}
-    k, v = (padded(batch, 2, k_len, 16, pick=pick) for _ in "kv")
-    return lambda *qkv: ff.attention(*qkv, **options), q, k, v
-
-
-@pytest.mark.parametrize("draw", [norm_call, rope_call, attention_call])
-@pytest.mark.parametrize("training", [False, True])
-def test_changing_shapes_launch_what_the_host_code_would(draw, training, monkeypatch):
-    log, pick = [], random.Random(0).choice
-    monkeypatch.setattr(offline, "run_interpreted", lambda launch: log.append(described(launch)))
-
-    def launches_of(op, *inputs):
-        log.clear()
-        out = op(*(x.detach().requires_grad_(training) for x in inputs))
-        if training:
-            out.backward(out.detach())
-        return [*log, out.shape, out.stride()]
-
-    for _ in range(40):
-        call = draw(pick)
-        with without_plans():
-            expected = launches_of(*call)
-        assert [launches_of(*call) for _ in range(2)] == [expected] * 2
-    assert any(each.plans for each in cache.caches)
 
 
 def test_a_growing_kv_cache_needs_few_plans(monkeypatch):
@@ -281,6 +220,15 @@ def test_the_cache_is_bounded_and_stops_recording_in_vain(monkeypatch):
     assert all(op(x, step // 3 + 0.5).item() == step // 3 + 0.5 for step in range(3000))
     assert len(cache.caches[-1].plans) == cache.MOST_PLANS
     assert len(recordings) < 150
+
+
+def test_observers_see_each_call_with_its_defaults():
+    x, calls = torch.ones(2, 8), []
+    warm(ff.rms_norm, x, 8)
+    with cache.observe_calls(lambda *call: calls.append(call)):
+        ff.rms_norm(x, 8)
+    name, arguments = calls[0]
+    assert (name, arguments["normalized_shape"], arguments["weight_offset"]) == ("rms_norm", 8, 0.0)
 
 
 def test_threads_share_plans():
