@@ -192,10 +192,3 @@ def bucket(size: int, smallest_step: int = 1) -> int:
     """
     step = max(smallest_step, 1 << max(size.bit_length() - 4, 0))
     return max(-(-size // step), 1) * step
-
-
-Step = Callable[[], Tensor]
-
-
-class CudaRecorder(GraphCapturer):
-    rehearse, record = GraphCapturer.warm_up, GraphCapturer.capture

@@ -9,6 +9,7 @@ from fusedformer.kernels.common.rowwise import (
     RowShape,
     load_vector,
     over_rows,
+    rounded_product,
     row_tunable,
     sum_both,
     tile_rows,
@@ -235,10 +236,11 @@ def _load_logits(
 
 @triton.jit
 def _scale_and_cap(z: tl.tensor, transform: Transform) -> tl.tensor:
+    """Rounded, so that a row's largest logit less its maximum is exactly 0."""
     if transform.scale is not None:
-        z *= transform.scale
+        z = rounded_product(z, transform.scale)
     if transform.softcap is not None:
-        z = transform.softcap * tanh(z * (1.0 / transform.softcap))
+        z = rounded_product(tanh(z * (1.0 / transform.softcap)), transform.softcap)
     return z
 
 

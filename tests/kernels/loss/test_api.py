@@ -186,6 +186,18 @@ def test_repeated_calls_with_changing_rows_and_weights(device, reduction):
         require_close_to_float64(*pair, operands(device, (rows,)), share=2e-6)
 
 
+@pytest.mark.usefixtures("triton_ran")
+@pytest.mark.parametrize("options", [{"logit_scale": 0.3}, {"softcap": 7001.0}], ids=str)
+def test_a_certain_row_has_no_loss_and_no_gradient(device, options):
+    """A product that is fused into a subtraction differs from its own rounded maximum."""
+    hidden = leaf(device, 16, 1, shift=10_000.0, scale=1000.0)
+    weight = torch.eye(4, 1, device=device)
+    target = torch.zeros(16, dtype=torch.int64, device=device)
+    losses = ff.linear_cross_entropy(hidden, weight, target, reduction="none", **options)
+    assert not losses.any()
+    assert not torch.autograd.grad(losses.sum(), hidden)[0].any()
+
+
 def test_the_options_by_hand():
     hidden, weight, target = torch.ones(1, 1), torch.tensor([[0.0], [3.0]]), torch.tensor([0])
     options = {"logit_scale": 2.0, "softcap": 5.0, "z_loss": 0.1, "reduction": "sum"}
