@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fusedformer.kernels.runtime.torch_compat import own_buffers, own_parameters
 from fusedformer.transformer.fused.linears import Group, PreparedLinears
 
 Choose = Callable[[Tensor], Tensor]
@@ -21,7 +22,7 @@ class Workspace(Generic[State]):
 
     def __init__(self, model: nn.Module, autocast: torch.dtype | None) -> None:
         self._model, self._autocast = model, autocast
-        self._placement: list[object] = []
+        self._frozen: list[object] = []
         self._linears = PreparedLinears([])
         self._states: dict[Hashable, State] = {}
 
@@ -29,19 +30,27 @@ class Workspace(Generic[State]):
         self, key: Hashable, groups: Sequence[Group], build: Callable[[PreparedLinears], State]
     ) -> State:
         """The state for inputs of the shape `key`, with the model's present weights in it."""
-        tensors = (*self._model.parameters(), *self._model.buffers())
-        placement: list[object] = [(each.data_ptr(), each.dtype) for each in tensors]
-        placement += [tuple(groups), torch.is_inference_mode_enabled()]
-        if placement == self._placement:
+        frozen = [*_frozen_by_graphs(self._model), tuple(groups), torch.is_inference_mode_enabled()]
+        if frozen == self._frozen:
             self._linears.refresh()
         else:
             self._states.clear()
-            self._linears, self._placement = PreparedLinears(groups, self._autocast), placement
+            self._linears, self._frozen = PreparedLinears(groups, self._autocast), frozen
         state = self._states.pop(key, None) or build(self._linears)
         self._states[key] = state
         if len(self._states) > _KEPT_STATES:
             del self._states[next(iter(self._states))]
         return state
+
+
+def _frozen_by_graphs(model: nn.Module) -> list[object]:
+    """The addresses of the model's tensors, and its settings, such as a norm's `eps`."""
+    frozen: list[object] = []
+    for module in model.modules():
+        tensors = (*own_parameters(module).values(), *own_buffers(module).values())
+        frozen += [(each.data_ptr(), each.dtype) for each in tensors if each is not None]
+        frozen += [value for value in vars(module).values() if type(value) in (bool, int, float)]
+    return frozen
 
 
 def check_tokens(name: str, tokens: Tensor, vocabulary: int) -> None:

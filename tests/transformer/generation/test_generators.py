@@ -98,6 +98,17 @@ def test_graphed_translation_follows_its_source_and_the_weights(positions):
         tiny.shaken(model)
 
 
+@pytest.mark.gpu
+def test_graphs_follow_a_setting_that_changes():
+    model, prompt = tiny.gpt(n_layer=1).cuda(), tiny.text("cuda", 1)[0]
+    generate = TextGenerator(model, Sampling(0.0))
+    before = generate(prompt, 5)
+    model.ln_f.eps = 1e6
+    after = generate(prompt, 5)
+    assert torch.equal(after, TextGenerator(model, Sampling(0.0), graphed=False)(prompt, 5))
+    assert not torch.equal(after, before)
+
+
 def test_a_generator_survives_a_cast_a_swap_and_inference_mode():
     model, prompt = tiny.gpt(), tiny.text(length=2)[0]
     generate = TextGenerator(model, Sampling(0.0))
