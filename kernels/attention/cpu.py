@@ -5,6 +5,7 @@ which the backward pass computes again.
 """
 
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ def attend(p: Problem, with_lse: bool) -> Result:
     if in_forward_ad() or in_functorch_transform() or not (p.q.numel() and p.k.numel()):
         return naive(p, with_lse)
     if p.cu_seqlens_q is None or p.cu_seqlens_k is None:
-        return _padded(p._replace(deterministic=False), with_lse)
+        return _padded(p, with_lse)
     if not _has_values(p.cu_seqlens_q):
         return naive(p, with_lse)
     return _varlen(p, p.cu_seqlens_q.tolist(), p.cu_seqlens_k.tolist(), with_lse)
@@ -51,16 +52,17 @@ def _trains(p: Problem) -> bool:
 
 def _padded(p: Problem, with_lse: bool) -> Result:
     p = _simplified(_rotated(p))
-    rows = _chunk_rows(p, with_lse)
+    fuses = not with_lse and _fuses(p)
+    solve = _fused if fuses else partial(naive, with_lse=with_lse)
+    rows = _chunk_rows(p, fuses)
     if rows is None:
-        return _at_once(p, with_lse)
+        return solve(p)
     results = []
     for index, q in enumerate(p.q.split(rows, dim=2)):
         chunk = _chunk(p, q, index * rows)
-        if _trains(p):
-            results.append(checkpoint(_at_once, chunk, with_lse, use_reentrant=False))
-        else:
-            results.append(_at_once(chunk, with_lse))
+        results.append(
+            checkpoint(solve, chunk, use_reentrant=False) if _trains(p) else solve(chunk)
+        )
     out = torch.cat([out for out, _ in results], dim=2)
     return out, torch.cat([lse for _, lse in results], dim=2) if with_lse else None
 
@@ -81,7 +83,9 @@ def _rotated(p: Problem) -> Problem:
 
 
 def _simplified(p: Problem) -> Problem:
-    """`p` without the options that hide nothing, and without the keys past every sample's end."""
+    """`p` without the options that change nothing here, or the keys past every sample's end."""
+    if p.deterministic:
+        p = p._replace(deterministic=False)
     if p.kv_lengths is not None and _has_values(p.kv_lengths):
         shortest, longest = map(int, p.kv_lengths.aminmax())
         if longest > 0:
@@ -96,11 +100,11 @@ def _simplified(p: Problem) -> Problem:
     return p
 
 
-def _chunk_rows(p: Problem, with_lse: bool) -> int | None:
+def _chunk_rows(p: Problem, fuses: bool) -> int | None:
     """How many queries to take at a time; None for all."""
     batch, heads, q_len, _ = p.q.shape
     per_row = batch * heads * p.k.shape[2]
-    if _fuses(p, with_lse):
+    if fuses:
         if not torch_sdpa.builds_square_mask(p):
             return None
         by_head = any(x is not None and x.shape[1] > 1 for x in (p.mask, p.bias, p.slopes))
@@ -111,9 +115,9 @@ def _chunk_rows(p: Problem, with_lse: bool) -> int | None:
     return rows if rows < q_len else None
 
 
-def _fuses(p: Problem, with_lse: bool) -> bool:
+def _fuses(p: Problem) -> bool:
     """Whether PyTorch has a kernel for `p` that never forms the scores."""
-    if with_lse or p.dropout_p or not torch_sdpa.accepts(p) or p.q.shape[3] != p.v.shape[3]:
+    if p.dropout_p or not torch_sdpa.accepts(p) or p.q.shape[3] != p.v.shape[3]:
         return False
     if not p.q.is_cpu and torch_sdpa.needs_mask(p):  # Elsewhere a fully masked row may give NaN.
         return False
@@ -163,11 +167,10 @@ def _narrowed(p: Problem, axis: int, start: int, stop: int) -> Problem:
     return p._replace(mask=mask, bias=bias)
 
 
-def _at_once(p: Problem, with_lse: bool) -> Result:
-    if not _fuses(p, with_lse):
-        return naive(p, with_lse)
-    q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (p.q, p.k, p.v))
-    out = torch_sdpa.attend(p._replace(q=q, k=k, v=v), torch_sdpa.attn_mask(p))
+def _fused(p: Problem) -> Result:
+    if not p.q.stride(3) == p.k.stride(3) == p.v.stride(3) == 1:
+        p = p._replace(q=p.q.contiguous(), k=p.k.contiguous(), v=p.v.contiguous())
+    out = torch_sdpa.attend(p)
     if out.requires_grad and _has_values(out):
         out = _WithSecondDerivative.apply(out, *p)
     return out, None

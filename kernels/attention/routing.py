@@ -16,6 +16,7 @@ from fusedformer.kernels.attention.api import attention
 from fusedformer.kernels.attention.dispatch import solve
 from fusedformer.kernels.attention.heuristics import LONG, SHORT, length_class
 from fusedformer.kernels.attention.normalize import padded_problem
+from fusedformer.kernels.attention.plain_inputs import with_plain_inputs
 from fusedformer.kernels.attention.problem import Problem
 from fusedformer.kernels.runtime.backend import architecture, offline, uses_kernels
 from fusedformer.kernels.runtime.context import setting
@@ -74,16 +75,16 @@ def routed_attention(
     if reason is None:
         return solve(problem)[0]
     report_route("pytorch", reason)
-    return torch_sdpa.attend(problem, torch_sdpa.attn_mask(problem))
+    return torch_sdpa.attend(with_plain_inputs(problem))
 
 
 def why_pytorch(p: Problem, backend: Backend) -> str | None:
     """Why PyTorch's kernel is to run `p`; None if ours is."""
-    if backend == "triton" or offline.cpu or not torch_sdpa.accepts(p):
+    if backend == "triton" or offline.cpu:
         return None
-    if setting(in_sdpa_kernel_block):
+    if setting(in_sdpa_kernel_block) and torch_sdpa.accepts(with_plain_inputs(p)):
         return "an sdpa_kernel block chooses the attention backend"
-    if not _suits_fused_backends(p):
+    if not torch_sdpa.accepts(p) or not _suits_fused_backends(p):
         return None
     options = "causal" if torch_sdpa.is_causal(p) else "full"
     if torch_sdpa.needs_mask(p):

@@ -8,26 +8,27 @@ from fusedformer.kernels.reference.attention import logits
 from fusedformer.kernels.runtime.torch_compat import builtin_sdpa
 
 # What PyTorch's function has an argument for, and what has to become a mask.
-_NATIVE = frozenset({"scale", "dropout_p", "offset"})
-_AS_MASK = frozenset(
-    {"mask", "bias", "window_left", "window_right", "offsets", "kv_lengths", "slopes"}
-)
+_NATIVE = ("scale", "dropout_p", "offset")
+_AS_MASK = ("mask", "bias", "window_left", "window_right", "offsets", "kv_lengths", "slopes")
 
 
 def accepts(p: Problem) -> bool:
     """Whether `attend` gives the result of `p`."""
     # PyTorch's kernels hide a score before they scale it.
-    return p.features <= _NATIVE | _AS_MASK and (p.scale is None or p.scale > 0.0)
+    return p.features <= {*_NATIVE, *_AS_MASK} and (p.scale is None or p.scale > 0.0)
+
+
+def _restrictions(p: Problem) -> list[str]:
+    return [name for name in _AS_MASK if getattr(p, name) is not None]
 
 
 def is_causal(p: Problem) -> bool:
     """Whether `is_causal=True` says all that `p` hides."""
-    only_right = p.features & _AS_MASK == {"window_right"}
-    return only_right and p.window_right == 0 and p.offset == 0
+    return p.window_right == 0 and _restrictions(p) == ["window_right"] and p.offset == 0
 
 
 def needs_mask(p: Problem) -> bool:
-    return bool(p.features & _AS_MASK) and not is_causal(p)
+    return bool(_restrictions(p)) and not is_causal(p)
 
 
 def builds_square_mask(p: Problem) -> bool:
@@ -36,7 +37,7 @@ def builds_square_mask(p: Problem) -> bool:
 
 
 def _has_one_mask(p: Problem) -> bool:
-    return p.features & _AS_MASK in ({"mask"}, {"bias"})
+    return _restrictions(p) in (["mask"], ["bias"])
 
 
 def _has_rows(p: Problem) -> bool:
@@ -44,7 +45,7 @@ def _has_rows(p: Problem) -> bool:
     return by_query or p.banded or p.slopes is not None
 
 
-def attn_mask(p: Problem) -> Tensor | None:
+def _attn_mask(p: Problem) -> Tensor | None:
     """All that `p` hides or adds, as one operand."""
     if not needs_mask(p):
         return None
@@ -71,8 +72,8 @@ def attn_mask(p: Problem) -> Tensor | None:
     return mask.to(torch.promote_types(p.q.dtype, torch.float32) if p.q.is_cpu else p.q.dtype)
 
 
-def attend(p: Problem, mask: Tensor | None) -> Tensor:
-    """The output of `p`, given its `attn_mask`."""
+def attend(p: Problem) -> Tensor:
+    """The output of a problem that it `accepts`."""
     q, k, v = p.q, p.k, p.v
     if p.kv_lengths is not None:
         # A hidden key is still multiplied, and what lies past the end of a cache may be NaN.
@@ -81,4 +82,4 @@ def attend(p: Problem, mask: Tensor | None) -> Tensor:
     # Branching makes a plain bool of a comparison of symbolic sizes.
     grouped = {"enable_gqa": True} if q.shape[1] != k.shape[1] else {}
     causal = {"is_causal": True} if is_causal(p) else {}
-    return builtin_sdpa()(q, k, v, mask, p.dropout_p, scale=p.scale, **causal, **grouped)
+    return builtin_sdpa()(q, k, v, _attn_mask(p), p.dropout_p, scale=p.scale, **causal, **grouped)

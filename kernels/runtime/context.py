@@ -65,6 +65,11 @@ def one_step(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
+def no_grad() -> contextlib.AbstractContextManager[None]:
+    """`torch.no_grad()`, in a form that plans follow."""
+    return torch.no_grad() if thread.recorder is None else thread.recorder.no_grad()
+
+
 def setting(read: Callable[[], R]) -> R:
     """`read()`. A plan that is being recorded will hold only while that gives the same."""
     value = read()

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.runtime.context import one_step
+from fusedformer.kernels.runtime.context import no_grad, one_step
 from fusedformer.kernels.runtime.plans.cache import planned
 from fusedformer.kernels.runtime.plans.signature import PLAIN_TENSORS
 from fusedformer.kernels.runtime.torch_compat import apply_function
@@ -82,16 +82,21 @@ def differentiable(
         backward, setup_context=lambda ctx, inputs, output: save(ctx, inputs, output)
     )
 
+    # The launcher runs ahead of the Function, where the plan of the public op can take it in.
     def forward(ctx: Any, *args: Any) -> Any:
-        output = run(*args)
-        save(ctx, args, output)
+        output = args[-1][0]
+        save(ctx, args[:-1], output)
         return output
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    methods = {
+        "forward": staticmethod(forward),
+        "backward": staticmethod(lambda ctx, *gradients: (*backward(ctx, *gradients), None)),
+    }
     function: Any = type(f"fused_{name}", (torch.autograd.Function,), methods)
 
     @one_step
-    def apply(*args: Any) -> Any:
+    def attach(*args: Any) -> Any:
+        """Make the last argument, which is hidden in a tuple, the op's output for the others."""
         return apply_function(function, args)
 
     def call(*args: Any) -> Any:
@@ -100,7 +105,9 @@ def differentiable(
         if torch.is_grad_enabled():
             for arg in args:
                 if isinstance(arg, Tensor) and arg.requires_grad:
-                    return apply(*args)
+                    with no_grad():
+                        output = run(*args)
+                    return attach(*args, (output,))
         return run(*args)
 
     return cast(Callable[P, R], call)

@@ -99,6 +99,21 @@ def _autocast_settings() -> Hashable:
     return on_cuda, torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
 
 
+def tensor_guard(
+    tensors: Sequence[Tensor], shapes: list[list[int | None]], strides: list[list[int | None]]
+) -> Callable[..., bool]:
+    """A check that its arguments are distinct tensors like these. A size of None may be any.
+
+    It compares type, dtype, device, `requires_grad` and dispatch keys, and holds no tensor.
+    A tensor without strides, such as a nested one, would abort the process.
+    """
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    check: Callable[..., bool] = guards(
+        *tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides
+    ).check
+    return check
+
+
 def raw_stream_getter() -> Callable[[int], int]:
     """The function that gives a device's current stream, as the driver knows it."""
     return torch._C._cuda_getCurrentRawStream

@@ -99,7 +99,7 @@ def _raw_argument(values: Values, value: Any, parameter: Any) -> str:
         variable = values.variable(value)
         # An address, unlike a tensor, is not looked up in the driver.
         address = variable.number("data_ptr()", value.data_ptr())
-        if variable.varies:
+        if variable.varies and not variable.is_fresh:
             (address % ALIGNMENT).pin()
         return address.source
     if isinstance(value, Size):

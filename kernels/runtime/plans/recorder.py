@@ -12,11 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 from fusedformer.kernels.runtime.context import thread, without_plans
 from fusedformer.kernels.runtime.launch import Launch
+from fusedformer.kernels.runtime.plans.allocations import Layout, layout_of
 from fusedformer.kernels.runtime.plans.launches import record_launch
 from fusedformer.kernels.runtime.plans.script import Script
 from fusedformer.kernels.runtime.plans.signature import current_settings, spelled_out
 from fusedformer.kernels.runtime.plans.values import Values, concrete
-from fusedformer.kernels.runtime.torch_compat import cuda_allocator
+from fusedformer.kernels.runtime.torch_compat import cuda_allocator, tree_leaves
 
 # Queries whose answers the guards fix.
 _FIXED = {
@@ -24,9 +25,10 @@ _FIXED = {
     *("is_cuda", "is_cpu", "is_meta", "is_nested", "is_floating_point", "promote_types"),
 }
 _ABOUT_LAYOUT = {"shape", "size", "stride", "numel", "is_contiguous", "data_ptr", "storage_offset"}
-_ALLOCATIONS = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty"}
+# These may return their input.
+_CONVERSIONS = {"contiguous", "to", "flatten", "float", "long", "int"}
 # A second run of these would draw other numbers, or save tensors for the backward pass again.
-_UNREPEATABLE = ("rand", "dropout", "apply", "scaled_dot_product_attention")
+_UNREPEATABLE = ("rand", "dropout", "attach", "scaled_dot_product_attention")
 
 
 class Recorder(TorchFunctionMode):
@@ -38,13 +40,14 @@ class Recorder(TorchFunctionMode):
         self.values = Values(self.script, varying)
         self.in_step = False  # It stays True if a step raises.
         self._settings = current_settings()
+        self._grad_is_off = False
 
     def run(self, function: Callable[..., Any], bound: inspect.BoundArguments) -> Any:
         """Call `function`, and return its result. Afterwards `script` is complete."""
         for name, parameter in bound.signature.parameters.items():
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 self.script.require(f"len({name}) == {len(bound.arguments[name])}")
-        admitted = [self.values.admit(*argument) for argument in spelled_out(bound).items()]
+        admitted = self.values.admit(spelled_out(bound))
         args, named = admitted[: len(bound.args)], admitted[len(bound.args) :]
         self.script.require_setting(current_settings, self._settings)
         try:
@@ -87,7 +90,7 @@ class Recorder(TorchFunctionMode):
 
     def call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run `func`, and make that a step."""
-        name, varies = _name_of(func), self.values.varies((args, *kwargs.values()))
+        name = _name_of(func)
         if any(word in name for word in _UNREPEATABLE):
             self.script.repeatable = False
         with _recording_with(None):
@@ -96,32 +99,55 @@ class Recorder(TorchFunctionMode):
             self.in_step = False
             if current_settings() != self._settings:
                 self.script.abandon(f"it calls {name} under settings of its own")
-            if name in _ALLOCATIONS and not varies and _is_on_current_device(result):
-                layout = (result.shape, result.stride(), result.dtype)
-                func, args, kwargs = cuda_allocator(), layout, {}
-        step = f"{self.script.constant(func)}({self._arguments(args, kwargs)})"
-        if name.endswith("_") and args and (result is args[0] or result is None):
-            self.script.write(step, late=True)  # It works in place.
-        elif isinstance(result, Tensor) and self.values.knows(result):
-            self._returned_as_is(step, result, varies or "out" in kwargs)
-        else:
-            self.script.write(f"{self._target(result, varies, name)} = {step}", late=True)
+            layout = layout_of(self.values, name, args, kwargs, result)
+            if layout is None:
+                self._write_call(func, args, kwargs, result)
+            else:
+                self._write_allocation(layout, result)
         return result
 
-    def _returned_as_is(self, step: str, result: Tensor, must_run: bool) -> None:
-        """A step such as `contiguous()` made no new tensor. At other sizes it might."""
-        if must_run:
-            self.script.require(f"{step} is {self.values.source(result)}", late=True)
+    def _write_allocation(self, layout: Layout, result: Tensor) -> None:
+        variable = self.values.add(result, self.values.varies(layout))
+        variable.lay_out(*layout)
+        arguments = self._arguments((*layout, result.dtype), {})
+        step = f"{variable.name} = {self.script.constant(cuda_allocator())}({arguments})"
+        self.script.write(step, late=True)
+
+    def _write_call(
+        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> None:
+        name, operands = _name_of(func), (*args, *kwargs.values())
+        varies = self.values.varies(operands)
+        step = f"{self.script.constant(func)}({self._arguments(args, kwargs)})"
+        if name in _CONVERSIONS and result is args[0]:
+            if varies:  # At other sizes it might make a copy.
+                self.script.require(f"{step} is {self.values.source(result)}", late=True)
+            return
+        step = f"{self._target(result, varies, name)} = {step}"
+        if self._grad_is_off and any(getattr(x, "requires_grad", 0) for x in tree_leaves(operands)):
+            step = f"with {self.script.constant(torch.no_grad)}(): {step}"
+        self.script.write(step, late=True)
 
     def _target(self, result: object, varies: bool, step: str) -> str:
-        """What to assign the result of a step to."""
+        """What to assign the result of a step to. A tensor changed in place keeps its name."""
         if isinstance(result, tuple | list):
             return f"[{', '.join(self._target(member, varies, step) for member in result)}]"
-        if isinstance(result, Tensor) and not self.values.knows(result):
-            return self.values.add(result, varies)
+        if isinstance(result, Tensor):
+            return "_" if self.values.knows(result) else self.values.add(result, varies).name
         if result is not None:
             self.script.abandon(f"{step} gave it a {type(result).__name__} that no guard covers")
         return "_"
+
+    @contextlib.contextmanager
+    def no_grad(self) -> Iterator[None]:
+        """The one change of settings that a plan can follow."""
+        before = self._settings, self._grad_is_off
+        with _recording_with(None), torch.no_grad(), _recording_with(self):
+            self._settings, self._grad_is_off = current_settings(), True
+            try:
+                yield
+            finally:
+                self._settings, self._grad_is_off = before
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         named = [f"{key}={self.values.source(value)}" for key, value in kwargs.items()]
@@ -146,8 +172,3 @@ def _name_of(func: Any) -> str:
     """The name of a function, a method, or the property that `func` gets."""
     name = getattr(func, "__name__", "")
     return getattr(func.__self__, "__name__", name) if name == "__get__" else name
-
-
-def _is_on_current_device(tensor: Tensor) -> bool:
-    """Whether the allocator itself can stand in for the PyTorch call that made `tensor`."""
-    return tensor.is_cuda and tensor.get_device() == torch.cuda.current_device()

@@ -12,7 +12,7 @@ _TEMPLATE = """\
 def plan{parameters}:
     try:
         {guards}
-    except Exception:  # Such as the shape of a nested tensor.
+    except Exception:  # Such as an index into what is no longer a tuple.
         return NotImplemented
     {steps}
 """
@@ -31,6 +31,7 @@ class Script:
         self.repeatable = True
         self.obstacle: str | None = None  # Why this call cannot be replayed.
         self._constants: dict[str, Any] = {}
+        self._names: dict[int, str] = {}  # Of the constants, by their ids.
         self._required: set[str] = set()
         self._numbers = itertools.count()
 
@@ -42,10 +43,11 @@ class Script:
         """Source that gives `value`."""
         if value is None or type(value) in (bool, int, str):
             return repr(value)
-        stem = getattr(value, "__name__", type(value).__name__)
-        name = self.variable(stem.strip("_") if stem.isidentifier() else "function")
-        self._constants[name] = value
-        return name
+        if id(value) not in self._names:
+            stem = getattr(value, "__name__", type(value).__name__)
+            name = self.variable(stem.strip("_") if stem.isidentifier() else "function")
+            self._names[id(value)], self._constants[name] = name, value
+        return self._names[id(value)]
 
     def write(self, line: str, late: bool) -> None:
         (self.steps if late else self.guards).append(line)

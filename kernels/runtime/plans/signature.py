@@ -48,7 +48,7 @@ def signature_of(bound: inspect.BoundArguments) -> Signature | None:
     sizes: dict[str, int] = {}
     for name, argument in spelled_out(bound).items():
         kind.append(name)
-        for source, value in _walk(name, argument):
+        for source, value in walk(name, argument):
             if isinstance(value, Tensor) and _is_dense(value):
                 # The first tensor's width is compiled into the kernels, so it is never a size.
                 width = value.shape[-1:] if not sizes else None
@@ -66,12 +66,12 @@ def signature_of(bound: inspect.BoundArguments) -> Signature | None:
     return Signature(tuple(kind), sizes)
 
 
-def _walk(source: str, value: object) -> Iterator[tuple[str, object]]:
+def walk(source: str, value: object) -> Iterator[tuple[str, object]]:
     """`value` and whatever it holds, each with the source that reaches it."""
     yield source, value
     if isinstance(value, tuple | list):
         for index, member in enumerate(value):
-            yield from _walk(f"{source}[{index}]", member)
+            yield from walk(f"{source}[{index}]", member)
 
 
 def _is_dense(tensor: Tensor) -> bool:

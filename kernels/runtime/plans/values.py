@@ -1,15 +1,16 @@
 """What a plan calls each value that the recorded function handles."""
 
 import weakref
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedformer.kernels.runtime.plans.script import Script
-from fusedformer.kernels.runtime.plans.signature import SCALARS
+from fusedformer.kernels.runtime.plans.signature import SCALARS, walk
 from fusedformer.kernels.runtime.plans.sizes import Size
+from fusedformer.kernels.runtime.torch_compat import tensor_guard
 
 ALIGNMENT = 16  # Bytes. Triton specialises on it, and TMA needs it.
 _CONSTANTS = (*SCALARS, type(...), torch.memory_format, torch.layout)
@@ -21,7 +22,14 @@ class Variable:
     def __init__(self, script: Script, name: str, late: bool, varies: bool) -> None:
         self.script, self.name, self.late = script, name, late
         self.varies = varies  # Whether its shape or strides may differ from the recorded ones.
+        self.fixed: dict[str, list[int | None]] = {}  # The sizes of an argument that do not.
+        self.is_fresh = False  # Straight from the allocator, and so aligned.
         self._read: dict[str, list[Any]] = {}
+
+    def lay_out(self, shape: tuple[Any, ...], strides: tuple[Any, ...]) -> None:
+        """Say how a fresh tensor was allocated, so that the plan need not ask it."""
+        self.is_fresh = True
+        self._read |= {"shape": list(shape), "stride()": list(strides)}
 
     def number(self, query: str, value: int) -> Size:
         """What a query such as `data_ptr()` gives on each call."""
@@ -34,13 +42,16 @@ class Variable:
 
     def vector(self, query: str, values: tuple[int, ...]) -> list[Any]:
         """What `shape` or `stride()` gives on each call: ints, or a `Size` where one varies."""
-        if not self.varies or not values:
+        fixed = self.fixed.get(query, [None] * len(values))
+        if not self.varies or None not in fixed:
             return list(values)
         if query not in self._read:
-            sizes = [Size(self.script, self.script.variable("n"), n, self.late) for n in values]
-            targets = "".join(f"{size.source}, " for size in sizes)
-            self.script.write(f"{targets}= {self.name}.{query}", self.late)
-            self._read[query] = sizes
+            names = [self.script.variable("n") if size is None else "_" for size in fixed]
+            self.script.write(f"[{', '.join(names)}] = {self.name}.{query}", self.late)
+            self._read[query] = [
+                value if name == "_" else Size(self.script, name, value, self.late)
+                for name, value in zip(names, values, strict=True)
+            ]
         return self._read[query]
 
 
@@ -52,46 +63,60 @@ class Values:
         self._variables: dict[int, Variable] = {}
         self._watches: list[weakref.ref[Tensor]] = []
 
-    def admit(self, source: str, value: Any) -> Any:
-        """Guard an argument, and return what the function is to get in its place."""
+    def admit(self, arguments: Mapping[str, Any]) -> list[Any]:
+        """Guard the arguments, and return what the function is to get in their place."""
+        tensors = {
+            source: value
+            for name, argument in arguments.items()
+            for source, value in walk(name, argument)
+            if isinstance(value, Tensor)
+        }
+        self._admit_tensors(tensors)
+        for name, argument in arguments.items():
+            for source, value in walk(name, argument):
+                if source not in tensors:
+                    self._admit_other(source, value)
+        return [
+            Size(self.script, name, value, late=False) if name in self._varying else value
+            for name, value in arguments.items()
+        ]
+
+    def _admit_other(self, source: str, value: object) -> None:
         require, constant = self.script.require, self.script.constant
         if value is None or isinstance(value, bool | torch.dtype):
             require(f"{source} is {constant(value)}")
-            return value
-        require(f"type({source}) is {constant(type(value))}")
-        if isinstance(value, Tensor):
-            self._admit_tensor(source, value)
-        elif isinstance(value, tuple | list):
-            require(f"len({source}) == {len(value)}")
-            for index, member in enumerate(value):
-                self.admit(f"{source}[{index}]", member)
-        elif source in self._varying:
-            return Size(self.script, source, value, late=False)
-        else:
-            require(f"{source} == {constant(value)}")
-        return value
-
-    def _admit_tensor(self, source: str, tensor: Tensor) -> None:
-        require, constant = self.script.require, self.script.constant
-        if id(tensor) in self._variables:
-            require(f"{source} is {self._variables[id(tensor)].name}")
             return
-        varies = any(size.startswith(f"{source}.") for size in self._varying)
-        variable = self._variables[id(tensor)] = Variable(self.script, source, False, varies)
-        for query, values in (("shape", tensor.shape), ("stride()", tensor.stride())):
-            if not varies:
-                require(f"{source}.{query} == {tuple(values)}")
-                continue
-            sizes = variable.vector(query, values)
-            for axis, size in enumerate(sizes):
-                if f"{source}.{query}[{axis}]" not in self._varying:
-                    sizes[axis] = size.pin()
-        require(f"{source}.dtype is {constant(tensor.dtype)}")
-        require(f"{source}.device == {constant(tensor.device)}")
-        require(f"{source}.requires_grad is {tensor.requires_grad}")
-        (variable.number("data_ptr()", tensor.data_ptr()) % ALIGNMENT).pin()
+        require(f"type({source}) is {constant(type(value))}")
+        if isinstance(value, tuple | list):
+            require(f"len({source}) == {len(value)}")
+        elif source not in self._varying:
+            require(f"{source} == {constant(value)}")
 
-    def add(self, tensor: Tensor, varies: bool) -> str:
+    def _admit_tensors(self, tensors: Mapping[str, Tensor]) -> None:
+        require, distinct = self.script.require, {}
+        for source, tensor in tensors.items():
+            if self.knows(tensor):
+                require(f"{source} is {self.variable(tensor).name}")
+                continue
+            varies = any(size.startswith(f"{source}.") for size in self._varying)
+            variable = self._variables[id(tensor)] = Variable(self.script, source, False, varies)
+            variable.fixed["shape"] = self._fixed(f"{source}.shape", tensor.shape)
+            variable.fixed["stride()"] = self._fixed(f"{source}.stride()", tensor.stride())
+            distinct[source] = variable
+            # These two also turn away what has no strides, before `tensor_guard` sees it.
+            require(f"not {source}.is_nested")
+            (variable.number("data_ptr()", tensor.data_ptr()) % ALIGNMENT).pin()
+        guard = tensor_guard(
+            [tensors[source] for source in distinct],
+            [variable.fixed["shape"] for variable in distinct.values()],
+            [variable.fixed["stride()"] for variable in distinct.values()],
+        )
+        require(f"{self.script.constant(guard)}({', '.join(distinct)})")
+
+    def _fixed(self, source: str, sizes: tuple[int, ...]) -> list[int | None]:
+        return [None if f"{source}[{axis}]" in self._varying else n for axis, n in enumerate(sizes)]
+
+    def add(self, tensor: Tensor, varies: bool) -> Variable:
         """Name the result of a step. The plan lets go of it where the function does."""
         name, key = self.script.variable("t"), id(tensor)
 
@@ -101,7 +126,7 @@ class Values:
 
         self._variables[key] = Variable(self.script, name, True, varies)
         self._watches.append(weakref.ref(tensor, release))
-        return name
+        return self._variables[key]
 
     def close(self) -> None:
         self._watches.clear()

@@ -7,6 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusedformer as ff
 from fusedformer.kernels import tiles
+from fusedformer.kernels.attention.masks import prepare_mask
 from fusedformer.kernels.attention.routing import ROUTE, TRITON, routed_attention
 from fusedformer.kernels.attention.sdpa import routed_sdpa
 from fusedformer.kernels.offline.compiler import dry_run
@@ -98,8 +99,11 @@ def test_the_table_has_the_last_word(options, winner, expected, tmp_path, monkey
 
 def test_an_sdpa_kernel_block_is_respected_unless_triton_is_forced():
     short = qkv(16, 16, torch.float32)
+    with dry_run():
+        prepared = prepare_mask(pairs(torch.bool))
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
         assert who_runs(ff.scaled_dot_product_attention, *short) == "pytorch"
+        assert who_runs(routed_attention, *qkv(), mask=prepared) == "pytorch"
         assert who_runs(routed_sdpa, "triton", *short) == "triton"
         assert who_runs(routed_attention, *short, softcap=1.0) == "triton"
 

@@ -336,7 +336,10 @@ def test_dropout_has_the_right_rate_and_no_pattern(device, p):
 
 @with_dropout
 @pytest.mark.parametrize("mode", ["reentrant", "non-reentrant", "compiled"])
-def test_checkpointing_replays_the_mask(device, fresh_compiler, op, mode):
+def test_checkpointing_replays_the_mask(device, fresh_compiler, op, mode, monkeypatch):
+    # On CUDA this would give each compiled draw a generator of its own, and so other masks.
+    monkeypatch.setattr("torch._functorch.config.graphsafe_rng_functionalization", False)
+
     def twice(x, *parameters):
         return op.call(op.call(x, *parameters), *parameters)
 
@@ -366,6 +369,7 @@ def large_operands(op, device):
 
 @pytest.mark.gpu
 @every_op
+@pytest.mark.hardware
 def test_a_batch_above_65535(device, op):
     operands = op.operands(device, (65537, 1, 2))
     expected = exactly(partial(results, op.call), operands)
@@ -374,6 +378,7 @@ def test_a_batch_above_65535(device, op):
 
 @pytest.mark.gpu
 @every_op
+@pytest.mark.hardware
 def test_runs_repeat_bit_for_bit(device, op):
     operands = large_operands(op, device)
     first = results(op.call, operands)

@@ -9,7 +9,6 @@ import torch
 import fusedformer as ff
 from fusedformer.kernels.activation.gated import gated_linear
 from fusedformer.kernels.rope.normed import rms_norm_rope_qk
-from fusedformer.kernels.runtime.backend import offline
 from fusedformer.kernels.runtime.context import without_plans
 from fusedformer.kernels.runtime.plans.cache import PlanCache
 from fusedformer.kernels.runtime.plans.values import map_leaves
@@ -152,10 +151,11 @@ def layout(leaf):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_the_same_launches_with_the_same_arguments(name, misses, monkeypatch):
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_same_launches_with_the_same_arguments(place, name, misses, monkeypatch):
     log = []
 
-    def describe(launch):
+    def describe(launch, device):
         log.append((launch.name, launch.grid, map_leaves(layout, launch.args), launch.options))
 
     def observe(*call):
@@ -164,8 +164,9 @@ def test_the_same_launches_with_the_same_arguments(name, misses, monkeypatch):
 
     lengths = [1, 2, 15, 16, 17, 63, 64, 65, 128, 129, 255, 600]
     with ff.interpret():
-        monkeypatch.setattr(offline, "run_interpreted", describe)
-        draws = (Draw(seed, "cpu", lengths) for seed in range(18))
+        for module in ("launch", "plans.launches"):
+            monkeypatch.setattr(f"fusedformer.kernels.runtime.{module}.run_launch", describe)
+        draws = (Draw(seed, place, lengths) for seed in range(18))
         assert_planned_alike(name, observe, misses, draws)
 
 

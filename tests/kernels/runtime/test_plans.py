@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fusedformer as ff
 from fusedformer.kernels import tiles
@@ -83,6 +84,19 @@ def test_code_that_refuses_a_variable_size_is_planned_for_each():
     assert not runs
 
 
+def test_a_size_that_is_refused_after_a_random_draw_costs_no_random_numbers():
+    def strict(x, count):
+        noise = torch.rand(1)
+        if type(count) is not int:
+            raise TypeError
+        return noise
+
+    op, _ = counted(strict)
+    found = [op(torch.ones(1), count) for count in range(4)]
+    torch.manual_seed(0)
+    assert found == [torch.rand(1) for _ in range(4)]
+
+
 def test_one_tensor_passed_twice_is_not_mistaken_for_two():
     op, _ = counted(lambda a, b: a - b)
     a, b = torch.ones(2), torch.zeros(2)
@@ -101,6 +115,31 @@ def test_arguments_that_compare_equal_are_told_apart(other):
     op, _ = counted(lambda x, value: x + 1 if type(value) is int and value == 1 else x - 1)
     x = torch.zeros(1)
     assert (warm(op, x, 1).item(), op(x, other).item()) == (1, -1)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ignore:Sparse CSR")
+def test_other_kinds_of_tensor_take_no_plan():
+    op, runs = counted(lambda x: x * 2)
+    x = torch.ones(2, 2)
+    warm(op, x)
+    others = [x.to_sparse(), torch.nested.as_nested_tensor(x), x.to("meta"), x.double(), x.t()]
+    for other in [*others, x.to_mkldnn(), x.to_sparse_csr()]:
+        runs.clear()
+        assert op(other).layout == other.layout and runs
+    assert torch.vmap(op)(x[None]).sum() == 8
+
+
+class Negate(torch.autograd.Function):
+    """It passes on the values, and turns the gradient around."""
+
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+def test_an_autograd_function_is_not_replayed_as_its_forward_pass():
+    op, _ = counted(Negate.apply)
+    x = torch.ones(1, requires_grad=True)
+    assert torch.autograd.grad(warm(op, x), x)[0].item() == -1
 
 
 CAPTURED = torch.ones(1)
@@ -156,6 +195,7 @@ def tables_reloaded():
         without_dropout,
         lambda: ff.interpret(False),
         torch.autograd.forward_ad.dual_level,
+        lambda: FlopCounterMode(display=False),
         record_launches,
         tiles.watch_lookups,
     ],

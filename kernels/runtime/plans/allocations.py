@@ -1,0 +1,50 @@
+"""The layout of a new tensor, worked out from the call that makes it.
+
+A plan that knows it goes straight to the allocator, and guards on it before any step has run.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedformer.kernels.runtime.plans.values import Values, concrete
+
+Layout = tuple[tuple[Any, ...], tuple[Any, ...]]  # Shape and strides, which may hold `Size`s.
+
+
+def layout_of(
+    values: Values, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: object
+) -> Layout | None:
+    """The layout of `result` in every call that the plan serves, if the step only allocates it."""
+    if not isinstance(result, Tensor) or not result.is_cuda or result.requires_grad:
+        return None
+    if result.get_device() != torch.cuda.current_device():
+        return None
+    if name == "empty_like":
+        like = values.variable(args[0])
+        if not like.varies:
+            return tuple(result.shape), result.stride()
+        if kwargs.get("memory_format") != torch.contiguous_format:
+            return None
+        layout = _dense(like.vector("shape", args[0].shape), range(result.ndim))
+    elif name == "empty_permuted":
+        layout = _dense(*args)
+    elif name in ("empty", "new_empty"):
+        sizes = args[1:] if name == "new_empty" else args
+        listed = len(sizes) == 1 and isinstance(sizes[0], tuple | list)
+        layout = _dense(sizes[0] if listed else sizes, range(len(sizes[0] if listed else sizes)))
+    else:
+        return None
+    return layout if concrete(layout) == (result.shape, result.stride()) else None
+
+
+def _dense(shape: Sequence[Any], order: Sequence[int]) -> Layout:
+    """The layout whose axes lie in memory in `order`, outermost first."""
+    strides: list[Any] = [1] * len(shape)
+    step = 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step = step * max(shape[axis], 1)
+    return tuple(shape), tuple(strides)
