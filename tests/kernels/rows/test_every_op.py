@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from torch._functorch import config as aot_config
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -336,10 +337,7 @@ def test_dropout_has_the_right_rate_and_no_pattern(device, p):
 
 @with_dropout
 @pytest.mark.parametrize("mode", ["reentrant", "non-reentrant", "compiled"])
-def test_checkpointing_replays_the_mask(device, fresh_compiler, op, mode, monkeypatch):
-    # On CUDA this would give each compiled draw a generator of its own, and so other masks.
-    monkeypatch.setattr("torch._functorch.config.graphsafe_rng_functionalization", False)
-
+def test_checkpointing_replays_the_mask(device, fresh_compiler, op, mode):
     def twice(x, *parameters):
         return op.call(op.call(x, *parameters), *parameters)
 
@@ -353,7 +351,9 @@ def test_checkpointing_replays_the_mask(device, fresh_compiler, op, mode, monkey
     saving = partial(checkpoint, twice, use_reentrant=mode == "reentrant")
     if mode == "compiled":
         saving = torch.compile(saving, backend="aot_eager", fullgraph=True)
-    close(run(saving), run(twice))
+    # On CUDA this would give each compiled draw a generator of its own, and so other masks.
+    with aot_config.patch(graphsafe_rng_functionalization=False):
+        close(run(saving), run(twice))
 
 
 @every_op
