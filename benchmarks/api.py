@@ -4,13 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch import nn
+
 from fusedformer.benchmarks.cases import suite as catalogue
-from fusedformer.benchmarks.core.device import current_device
+from fusedformer.benchmarks.core.device import Call, Device, current_device
 from fusedformer.benchmarks.core.records import BenchRun, CaseResult
+from fusedformer.benchmarks.profile.targets import load
 from fusedformer.benchmarks.report import tables
 from fusedformer.benchmarks.report.document import plain_text
 from fusedformer.benchmarks.report.files import write_reports
 from fusedformer.benchmarks.run import session
+from fusedformer.benchmarks.run.from_model import plan_for
 from fusedformer.benchmarks.run.runner import Limits
 from fusedformer.benchmarks.run.trial import Peer, is_small
 
@@ -40,6 +44,7 @@ def bench(
     *families: str,
     peers: Sequence[Peer] | Mapping[str, Peer] = (),
     shape: Mapping[str, int | str] | None = None,
+    from_model: str | tuple[nn.Module, Call] | None = None,
     suite: catalogue.Suite = "standard",
     seed: int = 0,
     dry_run: bool = False,
@@ -51,21 +56,27 @@ def bench(
         families: Their names, as `fusedformer bench --list` gives them.
         peers: Your own functions for the same work, or `"file.py:function"`. A dict names them.
         shape: Your own sizes and options, as in `{"length": 777, "dtype": "fp16"}`.
+        from_model: Take the cases from the calls of `(model, step)`, or of a model that is named
+            as for `fusedformer check`. Any `families` then choose among them.
         suite: `"quick"` leaves out what needs `torch.compile`; `"full"` sweeps the sizes.
         seed: Draws the data and the odd sizes.
         dry_run: Go through the peers and the timing at tiny sizes, also without a GPU.
         output: A new `.json` file, or a folder, for the results and their two reports.
     """
-    if not families or not all(isinstance(family, str) for family in families):
+    if not (families or from_model) or not all(isinstance(family, str) for family in families):
         raise TypeError('bench expects the names of families, as in bench("long", peers=[mine]).')
     if suite not in ("quick", "standard", "full"):
         raise ValueError(f"Expected suite to be quick, standard or full, got {suite!r}.")
     device, named = current_device(), _by_name(peers)
     kind = session.kind_of_run(device, dry_run)
     chosen, _ = catalogue.runnable(catalogue.select(families))
-    plan = catalogue.plan(
-        chosen, suite, seed=seed, tiny=is_small(kind, device), changes=dict(shape or {})
-    )
+    if from_model is None:
+        tiny, changes = is_small(kind, device), dict(shape or {})
+        plan = catalogue.plan(chosen, suite, seed=seed, tiny=tiny, changes=changes)
+    elif shape:
+        raise ValueError("from_model takes the shapes from the model. Leave out shape.")
+    else:
+        plan = plan_for(*_model_and_step(from_model, device), chosen)
     run = session.begin(device, kind, plan, seed=seed, brief=suite == "quick", peers=list(named))
     path = session.destination(run, Path(output)) if output else None
     session.start(run, named, path)
@@ -73,6 +84,15 @@ def bench(
     if path:
         write_reports(run, path)
     return BenchReport(run)
+
+
+def _model_and_step(given: object, device: Device) -> tuple[nn.Module, Call]:
+    match given:
+        case str():
+            return load(given, device)
+        case (nn.Module() as model, step) if callable(step):
+            return model, step
+    raise TypeError(f"Expected from_model to be (model, step), got {type(given).__name__}.")
 
 
 def _by_name(peers: Sequence[Peer] | Mapping[str, Peer]) -> dict[str, Peer]:

@@ -20,9 +20,9 @@ PATCH = 4
 """The side of a ViT's patch, in pixels."""
 
 
-def build_model(case: Case) -> Any:
+def build_model(case: Case, **config: Any) -> Any:
     model = getattr(importlib.import_module("transformers"), CLASSES[case.word("model")])
-    return model(model.config_class(**_config(case)))
+    return model(model.config_class(**_config(case), **config))
 
 
 def with_eager_attention(model: Any) -> Any:
@@ -38,7 +38,7 @@ def _config(case: Case) -> dict[str, Any]:
         "layers", "width", "heads", "vocabulary", "length"
     )
     wide = case.size("feed_forward", 4 * width)
-    text = {"vocab_size": words, "bos_token_id": 1, "eos_token_id": 1, "use_cache": False}
+    text = {"vocab_size": words, "bos_token_id": 1, "eos_token_id": 1}
     sizes = {"hidden_size": width, "num_attention_heads": heads, "num_hidden_layers": layers}
     encoder = sizes | {"intermediate_size": wide}
     decoder = sizes | {

@@ -51,6 +51,8 @@ FAMILIES = [
         full=_sweep([1024, 2048, 4096]),
         tiny=[_TINY],
         odd=_odd(1024, 4096, 128),
+        optional=[*workloads.OPTIONAL, "mask"],
+        words=_MASKS,
     ),
     _family(
         "fp32",
@@ -104,6 +106,8 @@ FAMILIES = [
         full=_sweep([512, 1024, 2048]),
         tiny=[_TINY],
         odd=_odd(512, 2048, 128),
+        optional=[*workloads.OPTIONAL, "mask"],
+        words=_MASKS,
     ),
     _family(
         "rope-attention",
@@ -196,5 +200,21 @@ FAMILIES = [
         ],
         tiny=[_TINY | {"window": 5, "q_length": 19}],
         words=_MASKS,
+    ),
+    _family(
+        "paged",
+        "A12",
+        "decoding and chunked prefill on a paged KV cache of 4k to 64k",
+        [Target(0.9, "copy", "forward")],
+        workloads.paged,
+        defaults=_shape(16384, 128, batch=8, heads=32, kv_heads=8, page_size=16, dtype="bf16"),
+        full=[
+            {"page_size": 256},
+            {"batch": 64, "length": 4001},
+            {"batch": 1, "length": 65536},
+            {"batch": 2, "q_length": 512},
+        ],
+        tiny=[_TINY | {"heads": 4, "kv_heads": 2, "length": 70}],
+        covers=lambda case: "q_length" not in case.options,
     ),
 ]

@@ -82,7 +82,8 @@ def padded(case: Case, device: torch.device, dropout: int = 0) -> OpWorkload:
     first, last = setting.key_range()
     real = torch.randint((length + 1) // 2, length + 1, (batch, 1))
     last = torch.minimum(last, real - 1)
-    first = torch.minimum(first, last)  # Under a window a padding row would see nothing.
+    # A padding row whose window holds no real key gets the last real row's.
+    first = torch.where(first > last, (last - setting.window).clamp(min=0), first)
     note = "Real lengths are uniform in [L/2, L]."
     note += f" Dropout {setting.dropout_p}." if setting.dropout_p else ""
     return _workload(case, setting, first, last, note=note)
@@ -106,7 +107,7 @@ def packed(case: Case, device: torch.device) -> OpWorkload:
 
 
 def biased(case: Case, device: torch.device) -> OpWorkload:
-    setting = _setting(case, device, biased=True)
+    setting = _setting(case, device, causal=case.word("mask") == "causal", biased=True)
     shape = 1, case.size("heads"), setting.q_length, setting.length
     bias = torch.randn(shape, device=device, dtype=dtype_of(case), requires_grad=True)
     note = "The bias is [1, heads, L, L] and gets a gradient."
@@ -121,8 +122,7 @@ def rotary(case: Case, device: torch.device) -> OpWorkload:
 
 def decode(case: Case, device: torch.device) -> OpWorkload:
     batch, length = case.sizes("batch", "length")
-    q_length = case.size("q_length", 1)
-    setting = _setting(case.changed(q_length=q_length), device, causal=q_length > 1)
+    setting = _decoding(case, device)
     kv_lengths = torch.full((batch,), length, device=device, dtype=torch.int32)
     note = "The newest queries against a full KV cache."
     workload = _workload(case, setting, *setting.key_range(), {"kv_lengths": kv_lengths}, note)
@@ -130,6 +130,39 @@ def decode(case: Case, device: torch.device) -> OpWorkload:
     workload.inputs |= {name: workload.inputs[name].detach().contiguous() for name in "kv"}
     workload.candidates += COPY_CEILINGS
     return workload
+
+
+def paged(case: Case, device: torch.device) -> OpWorkload:
+    """`decode`, with the cache's pages scattered over one pool. The built-in peers get it whole."""
+    workload, page_size = decode(case, device), case.size("page_size")
+    inputs, setting = workload.inputs, _decoding(case, device)
+    batch, pages = case.size("batch"), -(-setting.length // page_size)
+    places = torch.randperm(batch * pages, device=device)
+    for name in "kv":
+        rows = F.pad(inputs[name], (0, 0, 0, pages * page_size - setting.length))
+        in_order = rows.unflatten(2, (pages, page_size)).movedim(1, 3).flatten(0, 1)
+        inputs[f"{name}_pages"] = in_order[places.argsort()].contiguous().transpose(1, 2)
+    inputs["block_table"] = places.view(batch, pages).int()
+    options = setting.options
+
+    def adapter(function: Formula) -> Formula:
+        def call(q: Tensor, k_pages: Tensor, v_pages: Tensor, **x: Tensor) -> Any:
+            table = {"block_table": x["block_table"], "kv_lengths": x["kv_lengths"]}
+            return function(q, k_pages, v_pages, **table, **options)
+
+        return call
+
+    others = [candidate for candidate in workload.candidates if candidate.role != "ours"]
+    candidates = [*function_and_compiled(adapter(attention), device, peers.SDPA), *others]
+    note = f"Pages of {page_size} keys, in random order. The peers get a contiguous KV cache."
+    return dataclasses.replace(workload, candidates=candidates, adapter=adapter, note=note)
+
+
+def _decoding(case: Case, device: torch.device) -> Setting:
+    if case.size("dropout"):
+        raise ValueError("Decoding has no dropout. Leave the option out.")
+    q_length = case.size("q_length", 1)
+    return _setting(case.changed(q_length=q_length), device, causal=q_length > 1)
 
 
 def _setting(case: Case, device: torch.device, dropout: int = 0, **features: Any) -> Setting:

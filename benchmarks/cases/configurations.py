@@ -46,6 +46,7 @@ ATTENTION: Configurations = {
     **_by_head_dim("attention window bf16", "window"),
     **_by_head_dim("attention decode bf16", "decode", heads=32),
     "attention odd bias bf16 d64": _run("bias", batch=4, length=1001),
+    "attention paged bf16 d128": _run("paged", batch=4),
     "attention gqa bf16 d64": _run("gqa"),
     "attention length 32 bf16 d16": _run("short", batch=4, length=32, head_dim=16),
     "attention length 128 bf16 d64": _run("short", batch=4, length=128),

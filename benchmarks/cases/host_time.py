@@ -21,6 +21,7 @@ _OPS: dict[str, tuple[Callable[[Case, torch.device], Workload], Options]] = {
     "rms_norm": (row_workloads.norm, {"kind": "rms"}),
     "add_norm": (row_workloads.dropout_add_norm, {"kind": "layer"}),
     "rope": (row_workloads.rope, {"pairing": "half"}),
+    "norm_rope": (row_workloads.norm_rope, {"pairing": "half"}),
     "swiglu": (row_workloads.gate, {}),
     "bias_relu": (row_workloads.bias_relu, {}),
     "loss": (row_workloads.loss, {"vocabulary": 1000}),
@@ -28,6 +29,7 @@ _OPS: dict[str, tuple[Callable[[Case, torch.device], Workload], Options]] = {
     "masked": (attention_workloads.padded, {}),
     "packed": (attention_workloads.packed, {}),
     "decode": (attention_workloads.decode, {"kv_heads": 1}),
+    "paged": (attention_workloads.paged, {"kv_heads": 1, "page_size": 16}),
     "multihead": (attention_workloads.plain, {"mask": "causal", "level": "module"}),
 }
 _CHANGING_SHAPES = 16

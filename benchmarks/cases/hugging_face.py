@@ -74,7 +74,7 @@ class _FineTuning(Workload):
 
 def _train(case: Case, device: torch.device) -> Workload:
     batch, length, words = case.sizes("batch", "length", "vocabulary")
-    subject = Subject(case, device, architectures.build_model)
+    subject = Subject(case, device, functools.partial(architectures.build_model, use_cache=False))
     padded = case.word("model") in _PADDED
     fill = 0.75 if padded else 1.0
     tokens = sentences(batch, length, words, fill)

@@ -56,9 +56,10 @@ class OpWorkload(Workload):
             return None
         function = self._function(candidate)
 
-        def on_copies(**inputs: Tensor) -> list[Tensor]:
+        def on_copies(**inputs: Tensor) -> Tensor | Sequence[Tensor]:
             result = function(**{name: x.clone() for name, x in inputs.items()})
-            return [out * 1 for out in _outputs(result)]  # Backward then gets copies as well.
+            # Through a product, backward gets copies as well.
+            return result * 1 if isinstance(result, Tensor) else [out * 1 for out in result]
 
         checked = on_copies if candidate.overwrites else function
         return self.checker(checked, _for_stage(self.inputs, stage))

@@ -35,6 +35,7 @@ from fusedformer.kernels.reference import activation as reference_activation
 from fusedformer.kernels.reference import loss as reference_loss
 from fusedformer.kernels.reference import norm as reference_norm
 from fusedformer.kernels.rope.api import rope_qk
+from fusedformer.kernels.rope.normed import rms_norm_rope_qk
 from fusedformer.transformer.modules.norm import LayerNorm, RMSNorm
 from fusedformer.transformer.modules.rotary import RotaryEmbedding
 
@@ -114,8 +115,8 @@ def dropout_add_norm(case: Case, device: torch.device) -> OpWorkload:
 
 
 def rope(case: Case, device: torch.device) -> OpWorkload:
-    heads, length, head_dim = case.sizes("heads", "length", "head_dim")
-    module = RotaryEmbedding(head_dim, interleaved=case.word("pairing") == "interleaved")
+    heads, length = case.sizes("heads", "length")
+    module = _rotary(case)
     tables = module.to(device).tables(length)
     inputs = {
         "q": draw_heads(case, device, heads, length),
@@ -136,6 +137,31 @@ def rope(case: Case, device: torch.device) -> OpWorkload:
         [*candidates, *COPY_CEILINGS],
         inputs=inputs,
         checker=check_whole(peers.naive_rope(tables), row_terms.rope_terms),
+        adapter=adapter,
+    )
+
+
+def norm_rope(case: Case, device: torch.device) -> OpWorkload:
+    heads = rope(case, device).inputs
+    tables = _rotary(case).tables(case.size("length"), device)
+    weights = {f"{name}_weight": 1 + torch.randn_like(x[0, 0, 0]) / 4 for name, x in heads.items()}
+    formula = peers.norm_then_rope(tables)
+    options = {"eps": EPS, "interleaved": tables.interleaved}
+
+    def adapter(function: Formula) -> Formula:
+        return lambda q, k, q_weight, k_weight: function(
+            q, k, q_weight, k_weight, tables.cos, tables.sin, **options
+        )
+
+    candidates = [
+        *function_and_compiled(adapter(rms_norm_rope_qk), device, replaces=ATEN),
+        *peers.eager_and_compiled(formula, device),
+    ]
+    return OpWorkload(
+        counts.norm(_bytes(heads), _bytes(weights)),
+        [*candidates, *COPY_CEILINGS],
+        inputs=heads | trained(weights),
+        checker=check_whole(formula),
         adapter=adapter,
     )
 
@@ -218,6 +244,10 @@ def loss(case: Case, device: torch.device) -> OpWorkload:
 def _rounded(function: Any) -> Formula:
     """A loss is returned in fp32, but is only as exact as its logits."""
     return lambda hidden, **others: function(hidden=hidden, **others).to(hidden.dtype)
+
+
+def _rotary(case: Case) -> RotaryEmbedding:
+    return RotaryEmbedding(case.size("head_dim"), interleaved=case.word("pairing") == "interleaved")
 
 
 def _draw_rows(case: Case, device: torch.device) -> Tensor:

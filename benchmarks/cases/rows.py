@@ -93,6 +93,20 @@ FAMILIES = [
         words={"pairing": ("half", "interleaved")},
     ),
     Family(
+        "norm-rope",
+        "R2",
+        "RMSNorm of each head of q and k, then RoPE, as in Qwen3",
+        _NO_PEER_AHEAD,
+        workloads.norm_rope,
+        defaults={"batch": 8, "heads": 16, "length": 2048, "head_dim": 128}
+        | {"pairing": "half", "dtype": "bf16"},
+        tiny=[{"batch": 2, "heads": 2, "length": 9, "head_dim": 16, "kv_heads": 1}],
+        standard=[{"kv_heads": 8}],
+        full=[{"head_dim": 64}, {"head_dim": 256, "heads": 8}],
+        optional=["kv_heads"],
+        words={"pairing": ("half", "interleaved")},
+    ),
+    Family(
         "swiglu",
         "F1",
         "the gate of a feed-forward block",

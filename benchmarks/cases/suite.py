@@ -137,5 +137,6 @@ def _check_option(family: Family, name: str, value: object) -> None:
             f"Expected {name} of {family.name} to be one of {', '.join(words[name])}, "
             f"got {value!r}."
         )
-    if name not in words and not (isinstance(value, int) and value > 0):
+    least = 0 if name == "dropout" else 1
+    if name not in words and not (isinstance(value, int) and value >= least):
         raise ValueError(f"Expected {name} to be a positive whole number, got {value!r}.")

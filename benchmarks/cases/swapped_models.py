@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ _DECODERS = architectures.PATCHED_BY_LIGER
 _CHECKED_SIZES = {"layers": 2, "batch": 2, "length": 64}
 # Coprime to the usual lengths, so that the steps come to every length in a scattered order.
 _STRIDE = 37
+_LENGTHS_PER_SAMPLE = 4
 
 
 @dataclass(kw_only=True)
@@ -79,7 +81,9 @@ def workload(case: Case, device: torch.device, **swap_options: bool) -> Workload
     if model in architectures.PATCHED_BY_LIGER:
         candidates.append(liger_model(model, device))
     stage: Stage = "training" if mode == "training" else "forward"
-    return _Swapped({stage: Work()}, candidates, case=case, subject=Subject(case, device, _build))
+    rotation = min(len(_lengths(case)), _LENGTHS_PER_SAMPLE)
+    subject = Subject(case, device, _build)
+    return _Swapped({stage: Work()}, candidates, rotation=rotation, case=case, subject=subject)
 
 
 def _build(case: Case) -> Any:
@@ -141,4 +145,6 @@ def _decoding(model: Any, case: Case, device: torch.device) -> Call:
     cache = importlib.import_module("transformers").DynamicCache(config=model.config)
     prompt = sentences(batch, length, words, fill=1.0).to(device)
     inputs = itertools.chain([prompt], itertools.repeat(prompt[:, :1].contiguous()))
-    return torch.no_grad()(lambda: model(next(inputs), past_key_values=cache))
+    # Later releases rename the argument, and the old name takes a detour through a warning.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    return torch.no_grad()(lambda: model(next(inputs), **{name: cache}))

@@ -80,6 +80,7 @@ class Timing:
     spread: float
     """The interquartile range, as a share of the median."""
     samples: int
+    best: float | None = None
 
     def __post_init__(self) -> None:
         if not self.median > 0:
@@ -117,9 +118,11 @@ class Measurement:
         return self.role in harmless and self.status not in harmless[self.role]
 
     @property
-    def time(self) -> Timing | None:
-        """By the clock that the family is about."""
-        return self.device or self.wall or self.host
+    def seconds(self) -> float | None:
+        """Of one call, by the clock that the family is about."""
+        if timing := self.device or self.wall:
+            return timing.median
+        return self.host.best if self.host else None
 
 
 @dataclass

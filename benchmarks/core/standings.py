@@ -51,17 +51,16 @@ def cost_of(row: Measurement, metric: Metric) -> float | None:
         return None
     if metric == "memory":
         return row.peak_bytes
-    timing = {"device": row.device, "wall": row.wall, "host": row.host}[metric]
+    if metric == "host":
+        return row.host.best if row.host else None
+    timing = row.device if metric == "device" else row.wall
     return timing.median if timing else None
 
 
 def fastest_peer(result: CaseResult, stage: Stage) -> Measurement | None:
-    timed = [
-        (row.time.median, index)
-        for index, row in enumerate(result.measurements)
-        if row.is_peer and row.stage == stage and row.status == "ok" and row.time
-    ]
-    return result.measurements[min(timed)[1]] if timed else None
+    rows = [row for row in result.measurements if row.is_peer and row.stage == stage]
+    timed = [row for row in rows if row.status == "ok" and row.seconds]
+    return min(timed, key=lambda row: row.seconds or 0.0, default=None)
 
 
 def judge(result: CaseResult) -> list[Standing]:

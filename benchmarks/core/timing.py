@@ -30,7 +30,6 @@ COPIES: dict[str, Move] = {
 _MOST_CAPTURED_CALLS = 32
 # More calls than this could fill the launch queue, and the host would spin while it waits.
 _MOST_QUEUED_CALLS = 64
-_HOST_TRIES = 4
 
 
 @dataclass(frozen=True)
@@ -66,11 +65,10 @@ def device_timer(
 
 
 def host_timer(device: Device, step: Call, rotation: int, effort: Effort) -> Timer:
-    """The best of a few loops, which leaves out those that met a compiler or the collector."""
+    """Of many short loops, the best has met no compiler, no collector and no other process."""
     calls = _calls(device, step, rotation, effort, _MOST_QUEUED_CALLS)
     loop = repeated(step, calls)
-    tries = _HOST_TRIES if effort.sample_seconds else 1
-    return lambda: min(device.host_seconds(loop) for _ in range(tries)) / calls
+    return lambda: device.host_seconds(loop) / calls
 
 
 def interleave(
@@ -97,7 +95,7 @@ def interleave(
 
 def summarise(samples: list[float]) -> Timing:
     low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
-    return Timing(median, (high - low) / median, len(samples))
+    return Timing(median, (high - low) / median, len(samples), min(samples))
 
 
 def repeated(step: Call, calls: int) -> Call:

@@ -100,6 +100,11 @@ def naive_rope(tables: RopeTables, q_offset: int = 0) -> Formula:
     return rotate
 
 
+def norm_then_rope(tables: RopeTables) -> Formula:
+    normalize, rotate = aten_norm("rms"), naive_rope(tables)
+    return lambda q, k, q_weight, k_weight: rotate(normalize(q, q_weight), normalize(k, k_weight))
+
+
 def ropes(tables: RopeTables) -> list[Candidate]:
     device = tables.cos.device
 

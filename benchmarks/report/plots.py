@@ -49,11 +49,11 @@ def pictures(run: BenchRun) -> list[Picture]:
 
 def _timed(result: CaseResult) -> dict[str, Measurement]:
     rows = (row for row in result.measurements if row.stage == result.last_stage)
-    return {row.candidate: row for row in rows if row.status == "ok" and row.time}
+    return {row.candidate: row for row in rows if row.status == "ok" and row.seconds}
 
 
 def _rate(row: Measurement, amount: float) -> float:
-    return amount / row.time.median if row.time else math.nan
+    return amount / row.seconds if row.seconds else math.nan
 
 
 def _logarithmic(axes: Axes, sides: str, base: int = 10) -> None:
@@ -165,7 +165,7 @@ def _single_shapes(run: BenchRun) -> Figure | None:
 
 def _draw_bars(axes: Axes, result: CaseResult) -> None:
     rows = _timed(result)
-    seconds = {name: row.time.median for name, row in rows.items() if row.time}
+    seconds = {name: row.seconds for name, row in rows.items() if row.seconds}
     names = sorted(seconds, key=seconds.__getitem__)
     by_role = {"ours": OUR_COLOUR, "peer": PEER_COLOUR, "user": _USER_COLOUR}
     bars = axes.barh(
@@ -174,9 +174,9 @@ def _draw_bars(axes: Axes, result: CaseResult) -> None:
         color=[by_role.get(rows[name].role, NAIVE_COLOUR) for name in names],
     )
     axes.bar_label(bars, [units.seconds(seconds[name]) for name in names], padding=3, fontsize=8)
-    axes.set_title(_wrapped(result.case.key, 44), loc="left", fontsize=8)
+    axes.set_title(_wrapped(result.case.key, 56), loc="right", fontsize=8)
     axes.set(xlim=(0, 1.3), xticks=[0, 0.5, 1], ylim=(len(names) - 0.4, -0.6))
-    axes.set_xlabel(f"speed, of the fastest ({STAGE_NAMES[result.last_stage]})", fontsize=8)
+    axes.set_xlabel(f"speed relative to the fastest ({STAGE_NAMES[result.last_stage]})", fontsize=8)
     axes.grid(False, axis="y")
 
 

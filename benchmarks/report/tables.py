@@ -1,5 +1,6 @@
 """What a report says about a run."""
 
+import math
 from collections import Counter, defaultdict
 
 from fusedformer.benchmarks.core.records import BenchRun, Case, CaseResult, Kind, Measurement, Work
@@ -22,10 +23,10 @@ DISCLAIMERS: dict[Kind, str] = {
 }
 CONVENTIONS = (
     "Device time is one call within a replayed CUDA graph, on inputs rotated past L2; wall time is "
-    "one eager call; host time is the CPU time that queues it. Times are medians, and ± is the "
-    "interquartile range. 'vs peer' is the speed-up over the fastest peer. FLOPs count visible "
-    "scores only: 4 x head dim each forward, 10 x backward. Error is the largest error against "
-    "float64, as a share of what the accuracy rule allows."
+    "one eager call; host time is the least CPU time that queued it. The others are medians, and ± "
+    "is the interquartile range. 'vs peer' is the speed-up over the fastest peer. FLOPs count "
+    "visible scores only: 4 x head dim each forward, 10 x backward. Error is the largest error "
+    "against float64, as a share of what the accuracy rule allows."
 )
 _WORST_GAPS = 15
 _FIGURE_OF_METRIC = {"device": 0, "wall": 1, "host": 2, "memory": 5}
@@ -191,7 +192,7 @@ def details(run: BenchRun, result: CaseResult) -> Table:
     notes: dict[str, dict[str, None]] = defaultdict(dict)  # Who each note is about.
     for stage in result.work:
         rows = [row for row in result.measurements if row.stage == stage]
-        rows.sort(key=lambda row: (not row.time, row.time.median if row.time else 0))
+        rows.sort(key=lambda row: row.seconds or math.inf)
         for row in rows:
             label = STAGE_NAMES[stage] if row is rows[0] else ""
             name = Cell(row.candidate, "strong" if row.role == "ours" else "")
@@ -224,7 +225,7 @@ def _figures(run: BenchRun, result: CaseResult, row: Measurement) -> list[Cell |
     work = result.work[row.stage]
     naive = [r for r in result.measurements if (r.candidate, r.stage) == (NAIVE, row.stage)]
     against_best, against_naive = (
-        other.time.median / row.time.median if row.time and other and other.time else None
+        other.seconds / row.seconds if row.seconds and other and other.seconds else None
         for other in (fastest_peer(result, row.stage), next(iter(naive), None))
     )
     if row.role == "ceiling":
@@ -236,8 +237,9 @@ def _figures(run: BenchRun, result: CaseResult, row: Measurement) -> list[Cell |
     return [
         *(
             f"{units.seconds(t.median)} ±{t.spread:.0%}" if t else ""
-            for t in (row.device, row.wall, row.host)
+            for t in (row.device, row.wall)
         ),
+        units.seconds(row.host.best if row.host else None),
         *(_throughput(run, result, work, busy.median) if busy else ("", "")),
         units.size(row.peak_bytes) if row.role != "ceiling" else "",
         units.count(row.launches),

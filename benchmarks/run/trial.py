@@ -35,7 +35,10 @@ _DISPENSABLE: tuple[Activity, ...] = ("capture", "launch count")
 # Leaving out a peer that is a little less accurate would flatter us, so it is timed, with a note.
 _PEER_LENIENCY = 10.0
 _TRIES_FOR_MEMORY, _SECONDS_FOR_MEMORY = 4, 3.0
-_MODEL_EFFORT = timing.Effort(sample_seconds=0.03, least=3, most=9, seconds=0.8)
+_EFFORTS = {
+    "wall": timing.Effort(sample_seconds=0.03, least=3, most=9, seconds=0.8),
+    "host": timing.Effort(sample_seconds=0.002, least=12, most=50, seconds=0.25),
+}
 
 
 class Doing(NamedTuple):
@@ -77,7 +80,7 @@ class Trial:
         targets = self._family.targets_for(spec.case, workload.last_stage)
         self.result = CaseResult(spec.case, targets, workload.work, self._rows(), workload.note)
         self._mark_casualties()
-        self._effort = _MODEL_EFFORT if self._family.metric == "wall" else timing.Effort()
+        self._effort = _EFFORTS.get(self._family.metric, timing.Effort())
         if is_small(spec.kind, device):
             self._effort = timing.LEAST_EFFORT
 

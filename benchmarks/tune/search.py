@@ -94,13 +94,10 @@ def ragged_cases(case: Case) -> list[Case]:
     size = case.size(name)
     odd, aligned = max(1, (size - 7) | 1), size - 8 * min(7, size // 32)
     if "q_length" in case.options:
-        return [
-            case.changed(length=n, q_length=min(n, case.size("q_length"))) for n in (odd, aligned)
-        ]
-    workload = suite.build(case, suite.META)
-    unequal = "q_length" in suite.FAMILIES[case.family].optional and "training" in workload.work
-    fewer = {"q_length": max(1, aligned - 3)} if unequal and case.word("level") != "module" else {}
-    return [case.changed(**{name: odd}), case.changed(**{name: aligned}, **fewer)]
+        queries = case.size("q_length")
+        return [case.changed(length=n, q_length=min(n, queries)) for n in (odd, aligned)]
+    fewer_queries = {"q_length": max(1, aligned - 3)} if _may_have_fewer_queries(case) else {}
+    return [case.changed(**{name: odd}), case.changed(**{name: aligned}, **fewer_queries)]
 
 
 def store(finding: Finding, path: Path, tuned_on: dict[str, str]) -> bool:
@@ -113,6 +110,12 @@ def store(finding: Finding, path: Path, tuned_on: dict[str, str]) -> bool:
         return False
     tables.update_table(path, {search.kernel: {search.variant: best}}, tuned_on)
     return True
+
+
+def _may_have_fewer_queries(case: Case) -> bool:
+    takes_option = "q_length" in suite.FAMILIES[case.family].optional
+    decodes = suite.build(case, suite.META).last_stage == "forward"
+    return takes_option and case.word("level") != "module" and not decodes
 
 
 def _searches_of(case: Case, architecture: int) -> Iterator[Search]:

@@ -43,6 +43,20 @@ def bench(
             rich_help_panel=_CASES,
         ),
     ] = None,
+    from_model: Annotated[
+        str | None,
+        Option(
+            metavar="MODEL",
+            help="Take the cases from this model's calls. It is named as for `check`.",
+            rich_help_panel=_CASES,
+        ),
+    ] = None,
+    batch: Annotated[
+        int | None, Option(min=1, help="That model's sequences.", rich_help_panel=_CASES)
+    ] = None,
+    length: Annotated[
+        int | None, Option(min=1, help="Their tokens each.", rich_help_panel=_CASES)
+    ] = None,
     seed: Annotated[
         int,
         Option(min=0, max=2**32, help="Draws the data and the odd sizes.", rich_help_panel=_CASES),
@@ -102,16 +116,21 @@ def bench(
     from fusedformer.benchmarks.cases import suite as catalogue
     from fusedformer.benchmarks.core import storage
     from fusedformer.benchmarks.core.device import current_device
+    from fusedformer.benchmarks.profile.targets import load
     from fusedformer.benchmarks.report import tables
     from fusedformer.benchmarks.report.document import show, terminal
     from fusedformer.benchmarks.run import console, runner, session, trial
+    from fusedformer.benchmarks.run.from_model import plan_for
 
     screen, chosen = terminal(), catalogue.select(families or [])
-    changes = catalogue.changes_from(shape, dtype, families)
+    if (from_model and shape) or ((batch or length) and not from_model):
+        raise ValueError("A family's sizes go in --shape; --from-model's in --batch and --length.")
+    changes = {} if from_model else catalogue.changes_from(shape, dtype, families)
     if list_families:
         show(screen, [tables.families(chosen)])
         return
-    if (resume or report) and any([families, suite, changes, peer, seed, kernels, name, output]):
+    of_a_new_run = [families, suite, changes, peer, from_model, seed, kernels, name, output]
+    if (resume or report) and any(of_a_new_run):
         raise ValueError(
             "--resume and --report take the cases and the name from their file. Leave out the "
             "options that choose cases, and --name and --output."
@@ -125,13 +144,18 @@ def bench(
     if resume:
         run, path = session.reopen(resume, device), resume
     else:
-        suite = suite or ("standard" if families else "quick")
+        suite = suite or ("standard" if families or from_model else "quick")
         kind = session.kind_of_run(device, dry_run)
-        if suite != "quick":
-            chosen, left_out = catalogue.runnable(chosen)
-            show(screen, left_out)
-        tiny = trial.is_small(kind, device)
-        plan = catalogue.plan(chosen, suite, seed=seed, tiny=tiny, changes=changes)
+        if from_model:
+            model, step = load(from_model, device, batch=batch, length=length, dtype=dtype)
+            plan = plan_for(model, step, chosen)
+            del model, step  # Its memory is for the benchmarks.
+        else:
+            if suite != "quick":
+                chosen, left_out = catalogue.runnable(chosen)
+                show(screen, left_out)
+            tiny = trial.is_small(kind, device)
+            plan = catalogue.plan(chosen, suite, seed=seed, tiny=tiny, changes=changes)
         run = session.begin(
             device,
             kind,

@@ -118,6 +118,7 @@ def test_a_family_without_its_package_says_so(cli, toy, monkeypatch):
         ("short --shape level=module,kv_heads=1", "level=module takes no kv_heads"),
         ("padded --shape dropout=100", "percent"),
         ("H2 --shape model=bert,mode=decoding", "for decoding"),
+        ("long --batch 2", "sizes go in --shape"),
         ("M1 --peer math:sin", "single op"),
         ("long --peer math:absent --dry-run", "absent"),
         ("--dtype fp16", "need a family"),
@@ -169,7 +170,7 @@ def test_on_the_simulator_it_goes_through_checks_peers_timing_and_reports(cli):
     assert (run.kind, len(run.results), run.pending) == ("simulation", 17, [])
     for result in run.results:
         assert all(row.error <= 1 and row.peak_bytes for row in rows_of(result, "fusedformer"))
-        assert {"ours", "peer"} <= {row.role for row in result.measurements if row.time}
+        assert {"ours", "peer"} <= {row.role for row in result.measurements if row.seconds}
     for text in (outcome.output, Path("run.md").read_text(), Path("run.html").read_text()):
         assert "SIMULATED GPU" in text
         assert "MISSED" not in text

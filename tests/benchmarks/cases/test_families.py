@@ -35,7 +35,7 @@ def step_of(workload, name, stage):
 
 def test_there_is_a_family_for_every_target():
     assert " ".join(family.id for family in FAMILIES.values()) == (
-        "A1 A2 A3 A4 A5 A6 A7 A8 A9 A10 A11 N1 N2 R1 F1 F2 L1 H1 H2 H3 P1 M1 M2 M3 M4 M5"
+        "A1 A2 A3 A4 A5 A6 A7 A8 A9 A10 A11 A12 N1 N2 R1 R2 F1 F2 L1 H1 H2 H3 P1 M1 M2 M3 M4 M5"
     )
     for name in ("standard", "full"):
         assert {case.family for case in suite.plan(suite.select([]), name)} == set(FAMILIES)
@@ -269,7 +269,7 @@ def go_through(case, brief):
     assert not result.problems
     for row in result.measurements:
         assert row.status in ("ok", "refused", "missing"), (row.candidate, row.notes)
-        assert (row.time is not None) == (row.status == "ok" and result.metric != "memory")
+        assert (row.seconds is not None) == (row.status == "ok" and result.metric != "memory")
     return result
 
 
@@ -278,7 +278,7 @@ def go_through(case, brief):
 )
 def test_the_eager_candidates_of_a_family(family):
     result = go_through(tiny(family), brief=True)
-    assert any(row.is_peer and row.time for row in result.measurements)
+    assert any(row.is_peer and row.seconds for row in result.measurements)
 
 
 @pytest.mark.slow

@@ -43,7 +43,8 @@ def test_a_compilation_is_no_part_of_host_time():
     def step():
         device.now += next(costs)
 
-    assert timing.host_timer(device, step, 1, timing.Effort())() == pytest.approx(0.01)
+    timer = timing.host_timer(device, step, 1, timing.Effort())
+    assert timing.interleave({"": timer}, timing.Effort())[""].best == pytest.approx(0.01)
 
 
 def test_median_spread_and_the_limit_on_slow_candidates():

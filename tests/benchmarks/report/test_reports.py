@@ -230,7 +230,7 @@ def test_a_single_shape_is_bars_and_no_legend_covers_data(monkeypatch):
 
 def test_host_time_stands_beside_stock_and_liger():
     rows = [
-        row(name, None, host=Timing(seconds, 0.0, 9), launches=count)
+        row(name, None, host=Timing(2 * seconds, 0.0, 9, best=seconds), launches=count)
         for name, seconds, count in (
             ("fusedformer", 2e-3, 7),
             ("stock", 4e-3, 50),

@@ -32,7 +32,7 @@ def trial(toy, device=None, log=None, casualties=None, **options):
 )
 def test_a_peers_failure_is_shown_and_loses_nothing_else(toy, behaviour, status):
     result = trial(toy, rival=behaviour).finish()
-    assert [(row.status, row.time) for row in rows_of(result, "rival")] == [(status, None)] * 2
+    assert [(row.status, row.seconds) for row in rows_of(result, "rival")] == [(status, None)] * 2
     assert all(row.device and row.wall for row in rows_of(result, "fusedformer"))
     assert not result.problems
 
@@ -51,7 +51,7 @@ def test_ours_is_timed_only_if_right_and_on_triton(toy, behaviour, statuses, sai
     result = trial(toy, ours=behaviour).finish()
     ours = rows_of(result, "fusedformer")
     assert [row.status for row in ours] == statuses
-    assert [row.time is not None for row in ours] == [status == "ok" for status in statuses]
+    assert [row.seconds is not None for row in ours] == [status == "ok" for status in statuses]
     assert said in result.problems[-1]
 
 
@@ -122,6 +122,6 @@ def test_a_case_at_its_real_size(family):
     result = Trial(TrialSpec(case, "measurement", brief=True), Gpu(), lambda _: None).finish()
     assert not result.problems
     for row in rows_of(result, "fusedformer"):
-        assert row.time.median > 0
+        assert row.seconds > 0
         assert row.peak_bytes > 0
         assert row.launches if row.device is None else row.device.median < 1.2 * row.wall.median

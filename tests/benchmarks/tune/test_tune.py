@@ -6,6 +6,7 @@ import pytest
 
 from fusedformer.benchmarks.cases import suite
 from fusedformer.benchmarks.core.device import Cpu, Gpu
+from fusedformer.benchmarks.core.launches import fused_kernel_names
 from fusedformer.benchmarks.core.records import Timing
 from fusedformer.benchmarks.run.runner import Limits
 from fusedformer.benchmarks.run.workers import Lost
@@ -13,7 +14,9 @@ from fusedformer.benchmarks.tune import entries, race, session
 from fusedformer.benchmarks.tune.entries import Entry, Resources, compile_entry
 from fusedformer.benchmarks.tune.search import Finding, find_searches, ragged_cases, store
 from fusedformer.kernels import tiles
+from fusedformer.kernels.attention.routing import TRITON
 from fusedformer.kernels.offline.compiler import dry_run
+from fusedformer.kernels.runtime import backend
 from fusedformer.kernels.tiles import Tiles, Tunable
 from tests.benchmarks import support
 
@@ -172,6 +175,37 @@ def test_a_stored_hopper_entry_hides_no_portable_kernel_from_the_tuner():
     assert launched(again[0], again[0].default) == ["attention_forward"]
     assert launched(again[3], again[3].default) == ["attention_forward"]
     assert launched(again[3], hopper) == ["attention_hopper_forward"]
+
+
+@pytest.mark.parametrize("family", ["padded", "fp32", "short", "packed", "bias", "long", "gqa"])
+def test_pytorch_is_the_last_candidate_of_each_attention_variant(family):
+    *kernels, route = find_searches([suite.FAMILIES[family].case({})], 90, most=1)
+    assert not any(search.against_pytorch for search in kernels)
+    assert (set(route.candidates), route.stage) == ({tiles.PYTORCH, TRITON}, "training")
+
+
+@pytest.mark.parametrize("family", ["padded", "long"])
+@pytest.mark.parametrize("winner", [tiles.PYTORCH, TRITON], ids=["pytorch", "triton"])
+def test_the_winner_against_pytorch_is_stored_either_way_and_obeyed(family, winner):
+    (route,) = find_searches([suite.FAMILIES[family].case({})], 90, "route")
+    times = {each: Timing(1.0 if each == winner else 2.0, 0.0, 9) for each in route.candidates}
+    assert store(Finding(route, times=times), tiles.user_table(90), {})
+    assert tiles.read_table(tiles.user_table(90)) == {route.kernel: {route.variant: winner}}
+    workload = suite.build(route.case, suite.META)
+    with dry_run() as launches:
+        workload.start(workload.candidate(route.interface), "forward")()
+    assert bool(launches) == (winner == TRITON)
+
+
+@pytest.mark.gpu
+def test_each_side_of_the_race_against_pytorch_runs_its_own_kernels():
+    case, device = support.tiny("short"), Gpu().torch_device
+    (route,) = find_searches([case], backend.architecture(device), "route")
+    for side in route.candidates:
+        with fused_kernel_names() as launches:
+            assert entries.try_entry(Entry(route, side, device, small=True)) > 0
+            assert entries.try_ragged(Entry(route, side, device)) is None
+        assert bool(launches) == (side == TRITON)
 
 
 @pytest.mark.slow
