@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from fusedformer.kernels.attention.api import attention, varlen_attention
 from fusedformer.kernels.rope.tables import RopeTables
 from fusedformer.transformer.fused.linears import Group, Linears
-from fusedformer.transformer.fused.stream import Stream, dropout_rate, normalize
+from fusedformer.transformer.fused.residual import Residual, dropout_rate
 from fusedformer.transformer.models.encoder_decoder import (
     DecoderLayer,
     Embeddings,
@@ -24,7 +24,7 @@ from fusedformer.transformer.models.encoder_decoder import (
     MultiHeadedAttention,
     PositionwiseFeedForward,
     SublayerConnection,
-    visible_keys,
+    checked_mask,
 )
 from fusedformer.transformer.models.positions import PositionalEncoding
 
@@ -47,9 +47,11 @@ class Padded:
 
     def __init__(self, mask: Tensor | None, *, blind_rows: bool = True) -> None:
         self.blind_rows = blind_rows and mask is not None
-        self.mask = None if mask is None else visible_keys(mask)[:, None]
+        self.mask = None if mask is None else checked_mask(mask).bool()[:, None]
 
     def attend(self, module: MultiHeadedAttention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if module.__dict__.get("attn") is not None:  # They would be an earlier call's.
+            module.attn = None
         q, k, v = (split_heads(module, x).transpose(1, 2) for x in (q, k, v))
         out = attention(
             q,
@@ -122,6 +124,20 @@ def linear_groups(model: EncoderDecoder) -> list[Group]:
     return groups
 
 
+def attend(
+    module: MultiHeadedAttention, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> Tensor:
+    """One attention module by itself, with one GEMM for each distinct input."""
+    layers, linears = projections(module), Linears()
+    if key is not value:
+        q, k, v = layers[0](query), layers[1](key), layers[2](value)
+    elif query is key:
+        q, k, v = linears.split(query, layers[:3])
+    else:
+        q, (k, v) = layers[0](query), linears.split(key, layers[1:3])
+    return cast(Tensor, layers[3](Padded(mask).attend(module, q, k, v)))
+
+
 def self_attention(layout: Layout, linears: Linears) -> Attend:
     """Attention of the stream over itself."""
     return lambda _, module, x: layout.attend(module, *linears.split(x, projections(module)[:3]))
@@ -130,23 +146,23 @@ def self_attention(layout: Layout, linears: Linears) -> Attend:
 def cross_attention(keys_and_values: Sequence[Tensor], layout: Layout, linears: Linears) -> Attend:
     """Attention over the outputs of `memory_projections`."""
 
-    def attend(index: int, module: MultiHeadedAttention, x: Tensor) -> Tensor:
+    def over_memory(index: int, module: MultiHeadedAttention, x: Tensor) -> Tensor:
         (q,) = linears.split(x, projections(module)[:1])
         return layout.attend(module, q, keys_and_values[2 * index], keys_and_values[2 * index + 1])
 
-    return attend
+    return over_memory
 
 
 def run_layers(
     layers: Iterable[nn.Module], x: Tensor, attends: Sequence[Attend], linears: Linears
-) -> Stream:
+) -> Residual:
     """Encoder layers, given self-attention, or decoder layers, given cross-attention as well."""
-    stream = Stream(x)
+    stream = Residual(x)
     for index, each in enumerate(layers):
         layer = cast(DecoderLayer, each)
         connections = cast(list[SublayerConnection], list(layer.sublayer))
         for place, connection in enumerate(connections):
-            normed, residual = normalize(stream, connection.norm)
+            normed, skip = stream.normalize_for_linear(connection.norm)
             if place < len(attends):
                 module = cast(MultiHeadedAttention, layer.src_attn if place else layer.self_attn)
                 hidden, last = attends[place](index, module, normed), projections(module)[3]
@@ -155,7 +171,7 @@ def run_layers(
                 hidden = linears.rectified(normed, network.w_1, dropout_rate(network.dropout))
                 last = network.w_2
             update, bias = linears.without_bias(hidden, last)
-            stream = Stream(residual, update, bias, dropout_rate(connection.dropout))
+            stream = Residual(skip, update, bias, dropout_rate(connection.dropout))
     return stream
 
 
@@ -184,7 +200,7 @@ def encode(
 ) -> tuple[Tensor, ...]:
     """From the embedded source to each decoder layer's cross-attention keys and values."""
     stream = run_layers(model.encoder.layers, source, [self_attention(layout, linears)], linears)
-    memory, _ = normalize(stream, model.encoder.norm)
+    memory, _ = stream.normalize_for_linear(model.encoder.norm)
     return linears.split(memory, memory_projections(model.decoder.layers))
 
 
@@ -193,4 +209,4 @@ def decode(
 ) -> Tensor:
     """From the embedded target to the states that the generator takes."""
     stream = run_layers(model.decoder.layers, target, [own, cross], linears)
-    return normalize(stream, model.decoder.norm)[0]
+    return stream.normalize_for_linear(model.decoder.norm)[0]

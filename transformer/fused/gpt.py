@@ -6,11 +6,14 @@ Modules are read, not called, so the caller has made sure that none of them has 
 from collections.abc import Callable, Iterable
 from typing import cast
 
+import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fusedformer.kernels.attention.api import attention
+from fusedformer.kernels.runtime.torch_compat import own_buffers, own_children, version_of
 from fusedformer.transformer.fused.linears import Group, Linears
-from fusedformer.transformer.fused.stream import Stream, dropout_rate, normalize
+from fusedformer.transformer.fused.residual import Residual, dropout_rate
 from fusedformer.transformer.models.gpt import GPT, Block, Head, MultiHeadAttention, check_context
 from fusedformer.transformer.modules.split import split_evenly
 
@@ -23,11 +26,43 @@ def heads_of(module: nn.Module) -> list[Head]:
     return cast(list[Head], list(cast(MultiHeadAttention, module).heads))
 
 
+def are_alike(heads: list[Head]) -> bool:
+    """Whether the heads drop out and rotate alike, so that one call can serve them all."""
+    first = _settings(heads[0])
+    return all(_settings(head) == first for head in heads[1:])
+
+
+def _settings(head: Head) -> tuple[object, ...]:
+    children = own_children(head)
+    rotary = children.get("rotary")
+    rotation = None if rotary is None else (rotary.dim, rotary.base, rotary.interleaved)
+    return dropout_rate(children["dropout"]), rotation
+
+
+_triangles = WeakIdKeyDictionary()  # The version of each `tril` that was seen to be one.
+
+
+def are_causal(heads: list[Head]) -> bool:
+    """Whether each head's `tril` is a lower triangle. Looking waits for the device, once."""
+    return all(_is_triangle(cast(Tensor, own_buffers(head)["tril"])) for head in heads)
+
+
+def _is_triangle(tril: Tensor) -> bool:
+    if tril.is_meta or type(tril) is not Tensor:  # It has no values to look at.
+        return True
+    version = 0 if tril.is_inference() else version_of(tril)
+    if _triangles.get(tril) != version:
+        if ((tril != 0) != torch.ones_like(tril, dtype=torch.bool).tril()).any():
+            return False
+        _triangles[tril] = version
+    return True
+
+
 def projections(module: nn.Module) -> Group:
     """Every head's query layer, then every key layer, then every value layer."""
     heads = heads_of(module)
     names = ("query", "key", "value")
-    return tuple(cast(nn.Module, head._modules[name]) for name in names for head in heads)
+    return tuple(own_children(head)[name] for name in names for head in heads)
 
 
 def linear_groups(model: GPT) -> list[Group]:
@@ -39,8 +74,13 @@ def linear_groups(model: GPT) -> list[Group]:
     return groups
 
 
-def causal_attention(module: nn.Module, qkv: Tensor, scale: float) -> Tensor:
-    """From the joined `projections`, `[B, T, 3 * C]`, to the heads' outputs, `[B, T, C]`."""
+def causal_attention(
+    module: nn.Module, qkv: Tensor, scale: float, mask: Tensor | None = None
+) -> Tensor:
+    """From the joined `projections`, `[B, T, 3 * C]`, to the heads' outputs, `[B, T, C]`.
+
+    Attention is causal, unless there is a `mask`.
+    """
     heads = heads_of(module)
     first, length = heads[0], qkv.size(1)
     check_context(length, first.tril.size(0))
@@ -50,7 +90,8 @@ def causal_attention(module: nn.Module, qkv: Tensor, scale: float) -> Tensor:
         q,
         k,
         v,
-        causal=True,
+        mask=mask,
+        causal=mask is None,
         scale=scale,
         dropout_p=dropout_rate(first.dropout),
         rope=None if rotary is None else rotary.tables(length, qkv.device),
@@ -68,19 +109,21 @@ def self_attention(linears: Linears) -> Attend:
     return attend
 
 
-def run_blocks(blocks: Iterable[nn.Module], x: Tensor, attend: Attend, linears: Linears) -> Stream:
+def run_blocks(
+    blocks: Iterable[nn.Module], x: Tensor, attend: Attend, linears: Linears
+) -> Residual:
     """The blocks in turn, on `[B, T, C]`."""
-    stream = Stream(x)
+    stream = Residual(x)
     for index, each in enumerate(blocks):
         block = cast(Block, each)
-        normed, residual = normalize(stream, block.ln1)
+        normed, skip = stream.normalize_for_linear(block.ln1)
         update, bias = linears.without_bias(attend(index, block.sa, normed), block.sa.proj)
-        stream = Stream(residual, update, bias, dropout_rate(block.sa.dropout))
+        stream = Residual(skip, update, bias, dropout_rate(block.sa.dropout))
 
-        normed, residual = normalize(stream, block.ln2)
+        normed, skip = stream.normalize_for_linear(block.ln2)
         widen, _, narrow, dropout = block.ffwd.net
         update, bias = linears.without_bias(linears.rectified(normed, widen, 0.0), narrow)
-        stream = Stream(residual, update, bias, dropout_rate(dropout))
+        stream = Residual(skip, update, bias, dropout_rate(dropout))
     return stream
 
 
@@ -92,4 +135,4 @@ def states(
     x = model.token_embedding_table(tokens)
     if (table := model.position_embedding_table) is not None:
         x = x + (table.weight[: tokens.size(1)] if positions is None else table(positions))
-    return normalize(run_blocks(model.blocks, x, attend, linears), model.ln_f)[0]
+    return run_blocks(model.blocks, x, attend, linears).normalize_for_linear(model.ln_f)[0]

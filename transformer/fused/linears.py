@@ -1,4 +1,8 @@
-"""Two ways to apply a model's `nn.Linear` layers: as they are, or joined and cast beforehand."""
+"""Two ways to apply a model's `nn.Linear` layers: as they are, or joined and cast beforehand.
+
+Adapters, hooks and sharding may arrive after a swap, and reading `.weight` from a layer that has
+any of them would silently drop their effect. So `Linears` decides on each call.
+"""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -8,31 +12,90 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fusedformer.kernels.activation.bias_relu import bias_relu_dropout
-from fusedformer.transformer.modules.projection import is_plain_linear, project, project_joined
+from fusedformer.kernels.runtime.torch_compat import (
+    foreach_copy,
+    has_hooks,
+    linear_relu,
+    own_parameters,
+)
+from fusedformer.transformer.fused.guard import is_stock
+from fusedformer.transformer.modules import recompute
 from fusedformer.transformer.modules.split import split_evenly
 
 Group = tuple[nn.Module, ...]
+Affine = tuple[Tensor, Tensor | None]
+
+# Above this many weights, copying them together costs a short input more than the saved launches.
+_CHEAP_TO_COPY = 1 << 20
+_STOCK_FORWARD = nn.Linear.forward if is_stock(nn.Linear.forward, "Linear.forward") else None
+
+
+def is_plain_tensor(tensor: object) -> bool:
+    """Whether `tensor` is absent or an ordinary tensor: not sharded, quantised or lazy."""
+    return tensor is None or type(tensor) is nn.Parameter or type(tensor) is Tensor
+
+
+def affine_of(layer: nn.Module) -> Affine | None:
+    """The weight and bias, if calling `layer` is exactly `F.linear` with them."""
+    if type(layer) is not nn.Linear or nn.Linear.forward is not _STOCK_FORWARD or has_hooks(layer):
+        return None
+    parameters = own_parameters(layer)
+    weight, bias = parameters.get("weight", False), parameters.get("bias", False)
+    return (weight, bias) if is_plain_tensor(weight) and is_plain_tensor(bias) else None
+
+
+def call_linear(layer: nn.Module, x: Tensor) -> Tensor:
+    """`layer(x)`, without the host time of a module's call."""
+    affine = affine_of(layer)
+    return cast(Tensor, layer(x)) if affine is None else F.linear(x, *affine)
+
+
+def call_linears(layers: Group, x: Tensor) -> tuple[Tensor, ...]:
+    """Each layer's output. If a norm made `x`, the backward pass makes it again."""
+    affines = [affine for affine in map(affine_of, layers) if affine is not None]
+    if len(affines) < len(layers):
+        return tuple([layer(x) for layer in layers])
+    return recompute.linears(x, [weight for weight, _ in affines], [bias for _, bias in affines])
+
+
+def _joined_affine(x: Tensor, layers: Group) -> Affine | None:
+    """The weight and bias of one layer that does the work of all, if that pays."""
+    affines = [affine for affine in map(affine_of, layers) if affine is not None]
+    if len(affines) < max(2, len(layers)):
+        return None
+    first, first_bias = affines[0]
+    for weight, bias in affines:
+        alike = weight.dtype == first.dtype and weight.shape == first.shape
+        if not alike or (bias is None) != (first_bias is None):
+            return None
+    if len(layers) * first.numel() > _CHEAP_TO_COPY and x.numel() < first.size(1) ** 2:
+        return None
+    biases = [bias for _, bias in affines if bias is not None]
+    return torch.cat([weight for weight, _ in affines]), torch.cat(biases) if biases else None
 
 
 class Linears:
     """Reads each layer when it is used, and calls those with hooks or adapters."""
 
     def split(self, x: Tensor, layers: Group) -> tuple[Tensor, ...]:
-        """Each layer's output."""
-        return project(x, layers)
+        """Each layer's output. They may be slices of one tensor."""
+        affine = _joined_affine(x, layers)
+        if affine is None:
+            return call_linears(layers, x)
+        return split_evenly(F.linear(x, *affine), len(layers))
 
     def joined(self, x: Tensor, layers: Group) -> Tensor:
         """The layers' outputs side by side."""
-        return project_joined(x, layers)
+        affine = _joined_affine(x, layers)
+        return torch.cat(call_linears(layers, x), -1) if affine is None else F.linear(x, *affine)
 
     def without_bias(self, x: Tensor, layer: nn.Module) -> tuple[Tensor, Tensor | None]:
         """The layer's output, as a product and the bias that the next kernel is to add.
 
         That kernel's backward pass then sums the bias gradient while it has the values at hand.
         """
-        if isinstance(layer, nn.Linear) and is_plain_linear(layer):
-            return F.linear(x, layer.weight), layer.bias
-        return layer(x), None
+        affine = affine_of(layer)
+        return (layer(x), None) if affine is None else (F.linear(x, affine[0]), affine[1])
 
     def rectified(self, x: Tensor, layer: nn.Module, dropout_p: float) -> Tensor:
         """`dropout(relu(layer(x)))`."""
@@ -51,7 +114,7 @@ class PreparedLinears(Linears):
         self._ready: dict[tuple[Group, str], Tensor] = {}
         for group in groups:
             for name in ("weight", "bias"):
-                found = (layer._parameters[name] for layer in group)
+                found = (own_parameters(layer)[name] for layer in group)
                 parts: list[Tensor] = [part for part in found if part is not None]
                 if len(parts) == 1 and dtype in (None, parts[0].dtype):
                     self._ready[group, name] = parts[0]
@@ -68,7 +131,7 @@ class PreparedLinears(Linears):
         if self._stacks:
             counts = [len(parts) for parts in self._stacks.values()]
             stacked = [self._ready[key] for key in self._stacks]
-            torch._foreach_copy_(_pieces(stacked, counts), self._parts())
+            foreach_copy(_pieces(stacked, counts), self._parts())
 
     def split(self, x: Tensor, layers: Group) -> tuple[Tensor, ...]:
         return split_evenly(self.joined(x, layers), len(layers))
@@ -85,7 +148,7 @@ class PreparedLinears(Linears):
         if torch.is_grad_enabled() or dropout_p or bias is None or x.dtype != weight.dtype:
             return super().rectified(x, layer, dropout_p)
         # cuBLAS adds the bias and rectifies in the GEMM's epilogue, but has no gradient for it.
-        rows = torch._addmm_activation(bias, x.flatten(0, -2), weight.t())
+        rows = linear_relu(x.flatten(0, -2), weight, bias)
         return rows.view(*x.shape[:-1], weight.size(0))
 
     def _affine(self, layers: Group) -> tuple[Tensor, Tensor | None]:
@@ -112,7 +175,7 @@ class _Stack(torch.autograd.Function):
             first = parts[start]
             stacked.append(first.new_empty((count * first.size(0), *first.shape[1:]), dtype=dtype))
             start += count
-        torch._foreach_copy_(_pieces(stacked, counts), list(parts))
+        foreach_copy(_pieces(stacked, counts), list(parts))
         return tuple(stacked)
 
     @staticmethod
@@ -123,5 +186,5 @@ class _Stack(torch.autograd.Function):
         if torch.is_grad_enabled() or [piece.dtype for piece in pieces] == dtypes:
             return None, None, *pieces
         widened = [p.new_empty(p.shape, dtype=t) for p, t in zip(pieces, dtypes, strict=True)]
-        torch._foreach_copy_(widened, pieces)
+        foreach_copy(widened, pieces)
         return None, None, *widened

@@ -21,8 +21,8 @@ def subsequent_mask(size: int, device: torch.device | str | None = None) -> Tens
     return torch.ones(1, size, size, dtype=torch.bool, device=device).tril()
 
 
-def visible_keys(mask: Tensor) -> Tensor:
-    """A `[B, 1, S]`, `[B, L, S]` or `[1, L, L]` mask as bool, still with three dimensions."""
+def checked_mask(mask: Tensor) -> Tensor:
+    """A `[B, 1, S]`, `[B, L, S]` or `[1, L, L]` mask, with three dimensions."""
     if mask.dim() == 2 and mask.size(0) == 1:
         mask = mask[None]
     if mask.dim() != 3:
@@ -30,14 +30,14 @@ def visible_keys(mask: Tensor) -> Tensor:
             f"Expected a mask of shape [B, 1, S], [B, L, S] or [1, L, L], got {list(mask.shape)}. "
             "For a [B, S] padding mask, pass mask.unsqueeze(1)."
         )
-    return mask if mask.dtype == torch.bool else mask != 0
+    return mask
 
 
-def attention_probabilities(q: Tensor, k: Tensor, visible: Tensor | None) -> Tensor:
-    """Softmax of the scaled `[B, H, L, S]` scores. A row that sees nothing comes out uniform."""
+def attention_probabilities(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
+    """Softmax of the scaled `[B, H, L, S]` scores. A fully masked row comes out uniform."""
     scores = q @ k.transpose(-2, -1) / math.sqrt(q.size(-1))
-    if visible is not None:
-        scores = scores.masked_fill(~visible, max(HIDDEN_SCORE, torch.finfo(scores.dtype).min))
+    if mask is not None:
+        scores = scores.masked_fill(mask == 0, max(HIDDEN_SCORE, torch.finfo(scores.dtype).min))
     return scores.softmax(dim=-1)
 
 
@@ -89,14 +89,14 @@ class MultiHeadedAttention(nn.Module):
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
     ) -> Tensor:
         """`query` is `[B, L, d_model]`; `key` and `value` are `[B, S, d_model]`."""
-        visible = None if mask is None else visible_keys(mask)[:, None]
+        mask = None if mask is None else checked_mask(mask)[:, None]
         q, k, v = (
             linear(x).unflatten(-1, (self.h, self.d_k)).transpose(1, 2)
             for linear, x in zip(self.linears, (query, key, value), strict=False)
         )
         if self.rotary is not None:
             q, k = rotate(q, self.rotary), rotate(k, self.rotary)
-        probabilities = self.dropout(attention_probabilities(q, k, visible))
+        probabilities = self.dropout(attention_probabilities(q, k, mask))
         self.attn = probabilities.detach()
         out: Tensor = self.linears[3]((probabilities @ v).transpose(1, 2).flatten(2))
         return out

@@ -1,54 +1,62 @@
-"""Change what one module instance computes by changing its `__class__`, and nothing else.
+"""Change what one module instance computes by changing its `__class__`.
 
-The new class is `(mixin, old class)`, so parameters, state-dict keys, hooks and `isinstance` stay
-as they were, and `super().forward` is the original code. What a rule found out about the module
-becomes class attributes. The instance holds no new state, so restoring it is one assignment.
+The new class derives from the old one, so parameters, state-dict keys, hooks and `isinstance` stay
+as they were. Nothing else can see it.
 """
 
 import functools
-from collections.abc import Callable, Hashable
-from types import MethodType
-from typing import Any, Literal, NamedTuple, SupportsIndex, TypeVar, cast
+import weakref
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple, SupportsIndex
 
 from torch import nn
+from torch.nn.utils import parametrize
 
-Part = Literal["attention", "norm", "rope", "blocks"]
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def _cached(function: F) -> F:
-    """`functools.cache`, with the signature kept for type checkers."""
-    return cast(F, functools.cache(function))
+from fusedformer.kernels.attention.routing import Backend
+from fusedformer.transformer.fused.guard import Guard
+from fusedformer.transformer.swap.plan import Rule
+from fusedformer.transformer.swap.rebind import rebound_methods, with_own_code
 
 
-class Layer(NamedTuple):
-    """One mixin on top of a module's class. A module takes at most one for each part."""
+class Swap(NamedTuple):
+    """What has been done to one module."""
 
-    part: Part
-    label: str
-    mixin: type[nn.Module]
-    settings: tuple[tuple[str, Hashable], ...]
+    rules: tuple[Rule, ...] = ()
+    backend: Backend = "auto"
 
 
-def layers_of(module: nn.Module) -> tuple[Layer, ...]:
-    """What has been swapped into `module` itself, oldest first."""
-    return getattr(type(module), "_swap_layers", ())
+# Weak, because a class may hold on to a module, as a parametrised one does.
+_classes: weakref.WeakValueDictionary[tuple[int, Swap], Any] = weakref.WeakValueDictionary()
 
 
-def original_class(module: nn.Module) -> type[nn.Module]:
-    """The class that `module` would have without any swap."""
-    return _without_layers(type(module))
+def swap_of(module: nn.Module) -> Swap:
+    """What has been done to `module` itself."""
+    return getattr(type(module), "_swap", Swap())
 
 
-def add_layer(module: nn.Module, layer: Layer) -> None:
-    """Put `layer` on top of the module's class."""
-    _set_class(module, _with_layer(type(module), layer))
+def state_of(module: nn.Module) -> dict[str, Any]:
+    """What the rules keep on the instance."""
+    return {name: value for name, value in vars(module).items() if name.startswith("_swap_")}
 
 
-def remove_layers(module: nn.Module) -> None:
-    """Give the module its original class back."""
-    if layers_of(module):
-        _set_class(module, original_class(module))
+def apply_swap(module: nn.Module, swap: Swap) -> None:
+    """Make `swap` all that has been done to `module`."""
+    if swap.rules or swap_of(module).rules:
+        if swap != swap_of(module):
+            set_class(module, _with_swap(type(module), swap), {})
+        for rule in swap.rules:
+            rule.prepare(module)
+
+
+def set_class(module: nn.Module, cls: type[nn.Module], state: dict[str, Any]) -> None:
+    """Give `module` this class, and this `state_of`."""
+    stale = _bound_forwards(module)
+    module.__class__ = cls
+    # `torch.compile` in PyTorch 2.11 checks a module's class only if its `__dict__` was written to.
+    vars(module)["_swap_touch"] = None
+    for name in state_of(module):
+        del vars(module)[name]
+    vars(module).update(state, **dict.fromkeys(stale, MethodType(cls.forward, module)))
 
 
 def overrides_forward(module: nn.Module) -> bool:
@@ -66,54 +74,78 @@ def _bound_forwards(module: nn.Module) -> list[str]:
     ]
 
 
-def _set_class(module: nn.Module, cls: type[nn.Module]) -> None:
-    stale = _bound_forwards(module)
-    module.__class__ = cls
-    # `torch.compile` in PyTorch 2.11 checks a module's class only if its `__dict__` was written to.
-    vars(module)["_swap_touch"] = None
-    del vars(module)["_swap_touch"]
-    for name in stale:
-        vars(module)[name] = MethodType(cls.forward, module)
+def _with_swap(cls: Any, swap: Swap) -> Any:
+    if "_swap_base" in vars(cls):
+        return _with_swap(cls._swap_base, swap)
+    # `fully_shard` and parametrisations subclass whatever they find. Their part stays on top,
+    # where `remove_parametrizations` expects it.
+    is_parametrised = cls.__module__ == parametrize.__name__
+    if is_parametrised or hasattr(cls, "_swap_base"):
+        bases = tuple(
+            _with_swap(base, swap) if is_parametrised or hasattr(base, "_swap_base") else base
+            for base in cls.__bases__
+        )
+        return type(cls)(cls.__name__, bases, dict(vars(cls)))
+    if not swap.rules:
+        return cls
+    return _classes.get((id(cls), swap)) or _classes.setdefault((id(cls), swap), _derive(cls, swap))
 
 
-@_cached
-def _with_layer(base: type[nn.Module], layer: Layer) -> type[nn.Module]:
-    def reduce(self: nn.Module, protocol: SupportsIndex) -> Any:
-        below = vars(type(self)).get("_swap_base")
-        if below is None:  # Another library has subclassed ours since.
-            return object.__reduce_ex__(self, protocol)
-        return _new_instance, (original_class(self), layers_of(self)), self.__getstate__()
+def _derive(base: Any, swap: Swap) -> Any:
+    def substitute(function: FunctionType, name: str, value: Any, guard: Guard) -> Any:
+        for rule in swap.rules:
+            value = rule.substitute(function, name, value, guard, swap.backend)
+        return value
+
+    @functools.wraps(base.forward)
+    def original(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return base.forward(module, *args, **kwargs)
+
+    def reduce(module: nn.Module, protocol: SupportsIndex) -> Any:
+        if "_swap_base" not in vars(type(module)):  # Another library has subclassed ours since.
+            return object.__reduce_ex__(module, protocol)
+        state: Any = module.__getstate__()
+        if isinstance(state, dict):
+            state = {name: state[name] for name in state if name not in state_of(module)}
+        return restore, (base, [rule.name for rule in swap.rules], swap.backend), state
+
+    def set_state(module: nn.Module, state: Any) -> None:
+        base.__setstate__(module, state)
+        for rule in swap.rules:
+            rule.prepare(module)
 
     # The name stays, because other libraries act on it: `_no_split_modules`, FSDP's wrapping
     # policies and weight initialisation in Transformers. Only `repr` shows the difference.
-    namespace = {
+    members = {
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
         "__reduce_ex__": reduce,
-        "_get_name": lambda self: f"Fused{base.__name__}",
+        "__setstate__": set_state,
+        "_get_name": lambda module: f"Fused{base.__name__}",
+        "_swap": swap,
         "_swap_base": base,
-        "_swap_layers": (*getattr(base, "_swap_layers", ()), layer),
-        **dict(layer.settings),
+        "_swap_backend": swap.backend,
+        "_swap_form": staticmethod(lambda module: None),
+        "forward": original,
+        **rebound_methods(base, substitute),
     }
-    metaclass: type = type(base)
-    cls: type[nn.Module] = metaclass(base.__name__, (layer.mixin, base), namespace)
+    for rule in swap.rules:
+        members |= rule.members(members["forward"], swap.backend)
+    with_own_code(members["forward"])
+    mixins = [rule.mixin for rule in swap.rules if rule.mixin is not None]
+    cls = type(base)(base.__name__, (*mixins, base), members)
+    cls._swap_forward = cls.forward  # Transformers' layers wrap it as the class is made.
     return cls
 
 
-@_cached
-def _without_layers(cls: type[nn.Module]) -> type[nn.Module]:
-    if not hasattr(cls, "_swap_layers"):
-        return cls
-    if "_swap_base" in vars(cls):
-        return _without_layers(vars(cls)["_swap_base"])
-    # `fully_shard` and parametrisations subclass whatever they find: keep their part.
-    bases = tuple(_without_layers(base) for base in cls.__bases__)
-    metaclass: type = type(cls)
-    rebuilt: type[nn.Module] = metaclass(cls.__name__, bases, dict(vars(cls)))
-    return rebuilt
+def restore(cls: type[nn.Module], rules: list[str], backend: Backend) -> nn.Module:
+    """An empty swapped module. Pickles name this function, so it cannot move."""
+    swap = Swap(tuple(Rule.by_name[name] for name in rules), backend)
+    module: nn.Module = object.__new__(_with_swap(cls, swap))
+    return module
 
 
-def _new_instance(cls: type[nn.Module], layers: tuple[Layer, ...]) -> nn.Module:
-    """Pickles name this function and `Layer`: moving either breaks saved models."""
-    return object.__new__(functools.reduce(_with_layer, layers, cls))
+def layers_of(module: nn.Module) -> tuple[Rule, ...]:
+    """The rules that have changed `module` itself."""
+    return swap_of(module).rules

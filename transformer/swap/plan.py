@@ -1,92 +1,115 @@
-"""The rule interface: rules look at modules and propose changes, which are applied afterwards.
-
-A rule is a function `examine(module, plan)` that never modifies the module. It
-
-- returns None when the module is none of its business;
-- raises `LeftAlone(reason)` when the module resembles its target but cannot be confirmed;
-- returns a `Change` otherwise.
-
-Rules run in the order of `rules.RULES`, each over the whole model, children before parents. For
-each part of each module the first `Change` wins, and failing that the first reason is reported.
-A module may have been swapped before, so ask `mechanism.original_class` for its class.
-"""
+"""Rules, and what they decide about one model before any of it is changed."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar, cast
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from types import FunctionType
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
 from torch import nn
 
-from fusedformer.transformer.swap.mechanism import Layer, Part, add_layer, layers_of
+from fusedformer.kernels.attention.routing import Backend
+from fusedformer.transformer.fused.guard import Guard
+from fusedformer.transformer.swap.report import LeftAlone
 
+Part = Literal["attention", "norm", "rope", "blocks", "loss"]
 T = TypeVar("T")
 
 
-class LeftAlone(Exception):  # noqa: N818 - an outcome, not an error
-    """A rule's reason for leaving a module as it is, worded for the report."""
+class Rule:
+    """One way of changing a module. Most are a `formula.FormulaRule`, or override `substitute`.
 
-
-@dataclass(frozen=True)
-class Change:
-    """What a module is to become.
+    Rules run in the order of `rules.RULES`, each over the whole model, children before parents. For
+    each part of each module the first rule that applies wins, and failing that the first reason.
 
     Attributes:
-        label: What the report calls it.
-        mixin: An importable `nn.Module` subclass to put in front of the module's class. Its
-            `__init__` never runs, and `super().forward` is the original code. None if the module
-            keeps its class.
-        settings: Hashable, picklable values that the mixin reads as attributes of `self`.
-        covers: Descendants whose work this change takes over. For the same part, they are
-            neither changed nor reported.
-        edit: Anything else to do when the plan is applied. It must not fail, must be safe to
-            repeat, and leaves its reverse with `on_unswap`.
+        name: What pickles call the rule.
+        part: The switch of `swap` that turns it on. None if it follows other rules' changes.
+        mixin: A class to put in front of the module's. Its `__init__` never runs.
     """
 
-    label: str
+    by_name: ClassVar[dict[str, "Rule"]] = {}
+    name: str
+    part: Part | None
     mixin: type[nn.Module] | None = None
-    settings: Mapping[str, Hashable] = field(default_factory=dict)
-    covers: tuple[nn.Module, ...] = ()
-    edit: Callable[[], None] | None = None
 
-    def apply(self, module: nn.Module, part: Part) -> None:
-        """Change `module`, unless this part of it has been swapped already."""
-        if self.mixin is not None and all(layer.part != part for layer in layers_of(module)):
-            add_layer(module, Layer(part, self.label, self.mixin, tuple(self.settings.items())))
-        if self.edit is not None:
-            self.edit()
+    def __init__(self) -> None:
+        Rule.by_name[self.name] = self
 
+    def examine(self, module: nn.Module, plan: "Plan") -> str | None:
+        """What the report calls the changed module; None if it is no business of this rule.
 
-class Rule(NamedTuple):
-    """`examine`, and the switch of `swap` that turns it on."""
+        Raises:
+            LeftAlone: If it resembles the rule's target, but is not shown to be that.
+        """
+        raise NotImplementedError
 
-    part: Part
-    examine: Callable[[nn.Module, "Plan"], Change | None]
+    def covers(self, module: nn.Module) -> Iterable[nn.Module]:
+        """The descendants whose work the changed module takes over."""
+        return ()
+
+    def substitute(
+        self, function: FunctionType, name: str, value: Any, guard: Guard, backend: Backend
+    ) -> Any:
+        """What the module's own `function` is to find under the global `name`, for `value`."""
+        return value
+
+    def members(self, forward: Callable[..., Any], backend: Backend) -> dict[str, Any]:
+        """What to add to the module's class, whose `forward` runs the original code."""
+        return {}
+
+    def notes(self, plan: "Plan") -> Iterable[str]:
+        """Lines for the report about the whole model. Rules that are switched off are asked too."""
+        return ()
+
+    def prepare(self, module: nn.Module) -> None:
+        """Get a module ready that has just been changed or unpickled."""
 
 
 class Plan:
-    """What the rules have decided so far about one model."""
+    """What the rules have decided so far.
+
+    Attributes:
+        labels: For each module that is or will be swapped, its rules and what each calls it.
+        reasons: Why a part of a module is left.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.changes: dict[tuple[nn.Module, Part], Change] = {}
-        self.reasons: dict[tuple[nn.Module, Part], str] = {}
-        self.covered: set[tuple[nn.Module, Part]] = set()
-        self._findings: dict[object, object] = {}
+        self.labels: dict[nn.Module, dict[Rule, str]] = {}
+        self.reasons: dict[tuple[nn.Module, Part | None], str] = {}
+        self.covered: set[tuple[nn.Module, Part | None]] = set()
+        self._findings: dict[Hashable, object] = {}
 
-    def change_for(self, module: nn.Module, part: Part) -> Change | None:
-        """What this part of `module` will be after the swap, be it from this call or an earlier."""
-        for layer in layers_of(module):
-            if layer.part == part:
-                return Change(layer.label, layer.mixin, dict(layer.settings))
-        return self.changes.get((module, part))
+    def examine(self, rule: Rule, module: nn.Module) -> None:
+        """Record what `rule` says about `module`."""
+        key = (module, rule.part)
+        if self.rule_for(module, rule.part) or key in self.covered:
+            return
+        try:
+            label = rule.examine(module, self)
+        except LeftAlone as reason:
+            self.reasons.setdefault(key, str(reason))
+        except Exception as error:  # Rules look at objects that anyone may have written.
+            self.reasons.setdefault(key, f"it could not be examined: {error!r}")
+        else:
+            if label is not None:
+                self.labels.setdefault(module, {})[rule] = label
+                self.reasons.pop(key, None)
+                self._cover(rule.covers(module), rule.part)
 
-    def changes_of(self, module: nn.Module) -> Iterator[tuple[Part, Change]]:
-        """Every part of `module` that has a change."""
-        parts: tuple[Part, ...] = ("attention", "rope", "norm", "blocks")
-        for part in parts:
-            if (change := self.change_for(module, part)) is not None:
-                yield part, change
+    def _cover(self, modules: Iterable[nn.Module], part: Part | None) -> None:
+        for module in modules:
+            self.covered.add((module, part))
+            self.reasons.pop((module, part), None)
+
+    def rule_for(self, module: nn.Module, part: Part | None) -> Rule | None:
+        """The rule that takes this part of `module`."""
+        return next((rule for rule in self.labels.get(module, ()) if rule.part == part), None)
+
+    def is_settled(self, module: nn.Module, part: Part) -> bool:
+        """Whether a rule has taken, covered or refused this part of `module`."""
+        key = (module, part)
+        return key in self.reasons or key in self.covered or bool(self.rule_for(module, part))
 
     def ancestors(self, module: nn.Module) -> Iterator[nn.Module]:
         """The modules above `module` in the model, nearest first."""
@@ -101,11 +124,8 @@ class Plan:
             module: by_name[name.rpartition(".")[0]] for name, module in by_name.items() if name
         }
 
-    def once(self, key: object, find: Callable[[], T]) -> T:
-        """`find()`, run once for each `key` (see `probe.fingerprint`), `LeftAlone` included.
-
-        Findings last for one `swap` call: pasted classes read globals, which may change later.
-        """
+    def once(self, key: Hashable, find: Callable[[], T]) -> T:
+        """`find()`, or the `LeftAlone` that it raises, worked out once in this plan."""
         if key not in self._findings:
             try:
                 self._findings[key] = find()
@@ -115,22 +135,3 @@ class Plan:
         if isinstance(finding, LeftAlone):
             raise LeftAlone(str(finding))
         return cast(T, finding)
-
-
-_UNDO = "_swap_undo"
-
-
-def on_unswap(module: nn.Module, undo: Callable[[nn.Module], None]) -> None:
-    """Have `unswap` call `undo(module)`, which is copied and pickled with the module."""
-    vars(module).setdefault(_UNDO, []).append(undo)
-
-
-def pending_undos(module: nn.Module) -> list[Callable[[nn.Module], None]]:
-    """What `on_unswap` has left on `module`."""
-    return list(vars(module).get(_UNDO, []))
-
-
-def undo_edits(module: nn.Module) -> None:
-    """Run, and forget, what `on_unswap` left on `module`."""
-    for undo in reversed(vars(module).pop(_UNDO, [])):
-        undo(module)

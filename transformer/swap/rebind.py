@@ -1,142 +1,178 @@
 """Run a class's own methods, with some of their globals replaced, in one subclass only.
 
-The methods keep their code and their decorators. Unlike a `TorchFunctionMode`, this also holds
-while checkpointing recomputes, and it patches nothing that another instance could see.
+The methods keep their code and their decorators. This holds while checkpointing recomputes, and it
+patches nothing that another instance could see. Each copy is guarded, and is made again when the
+method, or a global that it reads, has changed.
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor
+from torch.compiler import is_compiling
 
-from fusedformer.transformer.swap.code import globals_read, instructions_of, methods_of, names_in
-from fusedformer.transformer.swap.plan import LeftAlone
+from fusedformer.kernels.runtime.backend import uses_kernels
+from fusedformer.kernels.runtime.fallback import warn_fallback
+from fusedformer.kernels.runtime.torch_compat import constant_when_compiled
+from fusedformer.transformer.fused.guard import Guard
+from fusedformer.transformer.swap.reader.bytecode import (
+    globals_of,
+    is_helper,
+    methods_of,
+    operands_in,
+)
+from fusedformer.transformer.swap.report import LeftAlone
 
-# From a function and the name and value of a global that it reads, to the value it is to see.
-Substitute = Callable[[FunctionType, str, Any], Any]
+# From a function, the name and value of one of its globals and the guard, to what it is to see.
+Substitute = Callable[[FunctionType, str, Any, Guard], Any]
 
 
-class Rebinding(nn.Module):
-    """A base for mixins that override `_substitute`."""
+def find_globals(
+    cls: type, wanted: Callable[[FunctionType, str, Any], bool]
+) -> list[tuple[FunctionType, str, Any]]:
+    """The wanted globals that could be replaced for `cls`, each with the function that reads it.
 
-    @classmethod
-    def _substitute(cls, function: FunctionType, name: str, value: Any) -> Any:
-        return value
+    Raises:
+        LeftAlone: If such a function could behave differently with its own copy of the globals.
+    """
+    found = []
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        if "_swap_base" in vars(cls) and issubclass(cls.__bases__[0], Rebinding):
-            for name, method in rebound_methods(cls.__bases__[1], cls._substitute).items():
-                setattr(cls, name, method)
+    def collect(function: FunctionType, name: str, value: Any, guard: Guard) -> Any:
+        if not wanted(function, name, value):
+            return value
+        found.append((function, name, value))
+        return object()
+
+    copier = _Copier(collect)
+    for method in methods_of(cls).values():
+        copier.rebound(method)
+    return found
 
 
 def rebound_methods(cls: type, substitute: Substitute) -> dict[str, Any]:
-    """The methods of `cls` that `substitute` affects, in their new form.
-
-    Raises:
-        LeftAlone: If one of them could behave differently with its own copy of the globals.
-    """
-    methods: dict[str, Any] = {}
-    done: dict[FunctionType, FunctionType] = {}
-    for name, method in methods_of(cls).items():
-        if (rebound := _rebind(method, substitute, done)) is not method:
-            declared = next(vars(base)[name] for base in cls.__mro__ if name in vars(base))
-            methods[name] = staticmethod(rebound) if isinstance(declared, staticmethod) else rebound
+    """The methods of `cls` that `substitute` affects, in their new form."""
+    methods = {}
+    for name in methods_of(cls):
+        method = _Method(cls, name, substitute)
+        if method.is_rebound:
+            is_static = isinstance(inspect.getattr_static(cls, name), staticmethod)
+            methods[name] = staticmethod(method.caller()) if is_static else method.caller()
     return methods
 
 
-def _rebind(
-    function: FunctionType, substitute: Substitute, done: dict[FunctionType, FunctionType]
-) -> FunctionType:
-    """Follows decorators, and helper functions of the same module."""
-    if function in done:
-        return done[function]
-    done[function] = function  # Ends recursion.
-    read = globals_read(function)
-    replaced = {}
-    for name, value in read.items():
-        new = substitute(function, name, value)
-        if new is value and isinstance(value, FunctionType) and _same_package(value, function):
-            new = _rebind(value, substitute, done)
-        if new is not value:
-            replaced[name] = new
-
-    closure = function.__closure__ or ()
-    inner = getattr(function, "__wrapped__", None)
-    new_inner = _rebind(inner, substitute, done) if isinstance(inner, FunctionType) else inner
-    if new_inner is not inner:
-        if not any(_holds(cell, inner) for cell in closure):
-            raise LeftAlone(f"`{function.__name__}` is behind a decorator that cannot be copied")
-        closure = tuple(CellType(new_inner) if _holds(cell, inner) else cell for cell in closure)
-    elif not replaced:
-        return function
-
-    namespace = function.__globals__
-    if replaced:
-        _require_no_global_state(function)
-        namespace = {**namespace, **replaced}
-        # Given a name, `torch.compile` would look these globals up in the real module.
-        namespace.pop("__name__", None)
-    copy = FunctionType(
-        _own_copy(function.__code__), namespace, function.__name__, function.__defaults__, closure
-    )
-    copy.__kwdefaults__ = function.__kwdefaults__
-    functools.update_wrapper(copy, function)
-    vars(copy).pop("__wrapped__")
-    if inner is not None:
-        vars(copy)["__wrapped__"] = new_inner
-    if replaced:
-        loaded = {i.argval for i in instructions_of(function) if i.opname == "LOAD_GLOBAL"}
-        copy = _keep_current(copy, function.__globals__, sorted(loaded - replaced.keys()))
-    done[function] = copy
-    return copy
+def with_own_code(function: Any) -> Any:
+    """`torch.compile` keeps its graphs on the code object, and only so many."""
+    function.__code__ = _own_copy(function.__code__)
+    return function
 
 
 def _own_copy(code: CodeType) -> CodeType:
-    """`torch.compile` keeps its graphs on the code object, and they refer to one set of globals."""
     constants = (_own_copy(c) if isinstance(c, CodeType) else c for c in code.co_consts)
     return code.replace(co_consts=tuple(constants))
 
 
-def _same_package(helper: FunctionType, caller: FunctionType) -> bool:
-    first, second = (str(f.__module__).partition(".")[0] for f in (helper, caller))
-    # A library's shared utilities are many, and hold no model code.
-    return helper.__globals__ is caller.__globals__ or (
-        first == second and first not in ("torch", "transformers", "fusedformer")
-    )
+class _Method:
+    """One method's copy. `guard` returns that, or None if it is stale."""
+
+    def __init__(self, cls: type, name: str, substitute: Substitute) -> None:
+        self._cls, self._name, self._substitute = cls, name, substitute
+        self._copy()
+
+    def _copy(self) -> None:
+        copier = _Copier(self._substitute)
+        method = copier.guard.keep(self._cls, self._name)
+        try:
+            copy = copier.rebound(method)
+        except LeftAlone:
+            copy = method
+        self.is_rebound = copy is not method
+        copy = copy if self.is_rebound else _with_warning(method, self._cls, self._name)
+        self.guard = copier.guard.compile(copier.guard.constant(copy), "None")
+
+    def caller(self) -> Callable[..., Any]:
+        """What goes on the class."""
+
+        @constant_when_compiled  # So it runs while `torch.compile` traces, and is not traced.
+        def refresh() -> None:
+            if self.guard(None) is None:
+                self._copy()
+
+        @functools.wraps(getattr(self._cls, self._name))
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or (copy := self.guard(None)) is None:
+                refresh()
+                copy = self.guard(None) or getattr(self._cls, self._name)
+            return copy(*args, **kwargs)
+
+        caller: Callable[..., Any] = with_own_code(call)
+        return caller
 
 
-def _holds(cell: CellType, value: object) -> bool:
-    try:
-        return cell.cell_contents is value
-    except ValueError:  # The cell is empty.
-        return False
+def _with_warning(method: Callable[..., Any], cls: type, name: str) -> Callable[..., Any]:
+    reason = f"`{cls.__name__}.{name}` has changed since the swap, and no longer reaches a kernel"
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(x, Tensor) and uses_kernels(x) for x in (*args, *kwargs.values())):
+            warn_fallback(reason)
+        return method(*args, **kwargs)
+
+    return call
 
 
-def _require_no_global_state(function: FunctionType) -> None:
-    writes = any(i.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for i in instructions_of(function))
-    if writes or "globals" in names_in(function):
-        raise LeftAlone(f"`{function.__name__}` writes global variables, which a copy would hide")
+class _Copier:
+    """Follows decorators and helper functions, and copies those that lead to a replacement."""
 
+    def __init__(self, substitute: Substitute) -> None:
+        self.guard = Guard()
+        self._substitute = substitute
+        self._done: dict[FunctionType, FunctionType] = {}
 
-def _keep_current(copy: FunctionType, live: dict[str, Any], names: list[str]) -> Any:
-    """Scripts and notebooks reassign their globals, so bring the copied ones up to date."""
-    copied = copy.__globals__
+    def rebound(self, function: Any) -> Any:
+        if not isinstance(function, FunctionType):
+            return function
+        if function not in self._done:
+            self._done[function] = function  # Ends recursion.
+            self._done[function] = self._copy(function)
+        return self._done[function]
 
-    def refresh() -> None:
-        for name in names:
+    def _copy(self, function: FunctionType) -> FunctionType:
+        read = globals_of(function)
+        seen = {name: self._global(function, name, value) for name, value in read.items()}
+        replaced = {name: value for name, value in seen.items() if value is not read[name]}
+        cells = function.__closure__ or ()
+        closure = tuple(map(self._cell, cells))
+        if not replaced and all(new is old for new, old in zip(closure, cells, strict=True)):
+            return function
+        self.guard.require_same(self.guard.constant(function), function)
+        namespace = self._namespace(function, replaced) if replaced else function.__globals__
+        copy = FunctionType(function.__code__, namespace, None, function.__defaults__, closure)
+        copy.__kwdefaults__ = function.__kwdefaults__
+        return with_own_code(copy)  # type: ignore[no-any-return]
+
+    def _global(self, function: FunctionType, name: str, value: Any) -> Any:
+        new = self._substitute(function, name, value, self.guard)
+        return self.rebound(value) if new is value and is_helper(value, function) else new
+
+    def _cell(self, cell: CellType) -> CellType:
+        try:
+            held = cell.cell_contents
+        except ValueError:  # The cell is empty.
+            return cell
+        return cell if self.rebound(held) is held else CellType(self.rebound(held))
+
+    def _namespace(self, function: FunctionType, replaced: dict[str, Any]) -> dict[str, Any]:
+        loaded = operands_in(function, "LOAD_GLOBAL")
+        if "globals" in loaded or operands_in(function, "(STORE|DELETE)_GLOBAL"):
+            raise LeftAlone(f"`{function.__name__}` writes global variables")
+        live = function.__globals__
+        for name in sorted(loaded):
             if name in live:
-                copied[name] = live[name]
-
-    torch.compiler.assume_constant_result(refresh)  # Run while tracing, not traced.
-
-    @functools.wraps(copy)
-    def current(*args: Any, **kwargs: Any) -> Any:
-        refresh()
-        return copy(*args, **kwargs)
-
-    current.__code__ = _own_copy(current.__code__)  # type: ignore[attr-defined]
-    return current
+                self.guard.require_same(self.guard.global_of(function, name), live[name])
+            elif name not in function.__builtins__:  # type: ignore[attr-defined]
+                self.guard.require(f"{name!r} not in {self.guard.constant(live)}")
+        # Without `__name__`, by which `torch.compile` would look the globals up in the real module.
+        kept = (loaded | {"__builtins__", "__package__", "__spec__"}) & live.keys()
+        return {name: live[name] for name in kept} | replaced

@@ -61,3 +61,16 @@ def snapshot(model):
         (name, type(module), {key: id(value) for key, value in vars(module).items()})
         for name, module in model.named_modules()
     ]
+
+
+def pair_of(module):
+    """`module` in eval mode, and a swapped copy."""
+    return twins(module.eval())[:2]
+
+
+def same(pair, run, tolerance=1e-3):
+    """`run` gives the same on both of a pair, the second in the interpreter."""
+    expected = run(pair[0])
+    with ff.interpret():
+        actual = run(pair[1])
+    assert (actual - expected).abs().max() <= tolerance * expected.abs().max()

@@ -15,8 +15,7 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import fusedformer as ff
-from fusedformer.transformer.modules.projection import project, project_joined
-from fusedformer.transformer.swap import probe
+from fusedformer.transformer.swap import api, formula
 from tests.transformer.swap.helpers import (
     assert_same,
     assert_same_step,
@@ -95,13 +94,13 @@ def test_random_state_is_left_alone():
 @pytest.mark.parametrize(
     "context", [torch.inference_mode, torch.no_grad, functools.partial(torch.autocast, "cpu")]
 )
-def test_the_callers_context_does_not_reach_the_probe(context):
+def test_the_callers_context_does_not_reach_the_reading(context):
     model = Mixed().bfloat16()
     with context():
         assert ff.swap(model) == ff.swap(Mixed())
 
 
-def test_default_dtype_does_not_reach_the_probe(request):
+def test_default_dtype_does_not_reach_the_reading(request):
     expected = ff.swap(Mixed())
     request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
     torch.set_default_dtype(torch.bfloat16)
@@ -114,16 +113,24 @@ def test_module_that_cannot_be_examined_is_reported():
     assert "could not be examined" in ff.swap(norm).skipped[""]
 
 
-def test_equal_modules_are_probed_once_and_large_weights_never_stored(monkeypatch):
-    calls = []
-    monkeypatch.setattr(probe, "_random_parameter", lambda p: calls.append(p) or torch.ones(8))
-    ff.swap(nn.Sequential(*(OptionalBiasNorm(8, bias=False) for _ in range(50))))
-    assert len(calls) == 1
-    monkeypatch.undo()
-    twin = probe.probe_copy(nn.Linear(1500, 1000, device="meta"))
-    assert twin.weight.untyped_storage().nbytes() < 20_000
-    x = torch.randn(2, 1500)
-    assert_same(twin(x), x @ twin.weight.T + twin.bias)
+def test_equal_modules_share_one_reading():
+    model = nn.Sequential(*(OptionalBiasNorm(width) for width in (8, 8, 9, 8)))
+    ff.swap(model)
+    matches = {
+        each for module in model for each in vars(module).values() if type(each) is formula.Match
+    }
+    assert len(matches) == 2
+
+
+def test_snapshot_puts_back_exactly_what_was_swapped():
+    model = Mixed()
+    report = ff.swap(model.block, norm=False, backend="triton")
+    before, put_back = snapshot(model), api.snapshot(model)
+    for change in (ff.unswap, ff.swap):
+        change(model)
+        put_back()
+        assert snapshot(model) == before
+    assert api.report_of(model.block) == report and report.attention == {"attn"}
 
 
 def test_optimiser_made_before_and_state_dicts(model, x, launches):
@@ -310,21 +317,3 @@ def test_parametrisation_added_after_the_swap(device, launches):
     ff.unswap(module)
     assert_same(out, module(x, x, x, need_weights=False)[0])
     assert len(launches) == count > 0 and not isinstance(module, ff.MultiheadAttention)
-
-
-def test_projections_join_only_when_nobody_could_tell():
-    layers = [nn.Linear(4, 3), nn.Linear(4, 5)]
-    x = torch.randn(2, 4)
-
-    def check(joined):
-        outs, expected = project(x, layers), tuple(layer(x) for layer in layers)
-        assert_same((outs, project_joined(x, layers)), (expected, torch.cat(expected, -1)))
-        assert (outs[0]._base is not None and outs[0]._base is outs[1]._base) == joined
-
-    check(joined=True)
-    handle = layers[1].register_forward_hook(lambda module, args, out: -out)
-    check(joined=False)
-    handle.remove()
-    check(joined=True)
-    parametrizations.weight_norm(layers[0])
-    check(joined=False)

@@ -1,3 +1,0 @@
-from tests.transformer.reference.replay import graph_device
-
-__all__ = ["graph_device"]

@@ -1,0 +1,100 @@
+"""A norm module as the arguments of the norm kernels."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fusedformer.kernels.norm.api import layer_norm, rms_norm
+from fusedformer.kernels.runtime.backend import autocast_dtype
+from fusedformer.kernels.runtime.torch_compat import has_hooks
+from fusedformer.transformer.fused.guard import form_of, original_class
+from fusedformer.transformer.models import encoder_decoder
+from fusedformer.transformer.modules.norm import LayerNorm, RMSNorm
+
+
+def ask_once(answers: dict[Any, Any], key: tuple[Any, ...], ask: Callable[[], Any]) -> Any:
+    """The dtypes that `ask` finds by running the original code.
+
+    Formulas are equal over the reals. Families cast in different orders, and autocast joins in.
+    """
+    if torch.compiler.is_compiling():  # Only dtypes are used, so the work is compiled away.
+        return ask()
+    if key not in answers:
+        with torch.no_grad():
+            answers[key] = ask()
+    return answers[key]
+
+
+class Norm(NamedTuple):
+    """What `module` computes. `shape` is None for a last dimension of any size."""
+
+    module: nn.Module
+    kind: str
+    shape: tuple[int, ...] | None
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+    weight_offset: float
+    dtypes: dict[Any, torch.dtype]
+
+    def result_dtype(self, x: Tensor) -> torch.dtype:
+        """The dtype that the module returns for `x`."""
+        module, _, _, weight, bias, _, _, dtypes = self
+        parameters = (
+            None if weight is None else weight.dtype,
+            None if bias is None else bias.dtype,
+        )
+        key = (x.dtype, x.is_cuda, autocast_dtype(x), parameters)
+        dtype: torch.dtype = ask_once(
+            dtypes, key, lambda: original_class(module).forward(module, x.detach()).dtype
+        )
+        return dtype
+
+    def run(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """The norm of `x`, in one kernel."""
+        _, kind, shape, weight, bias, eps, offset, _ = self
+        shape = shape or x.shape[-1:]
+        if kind == "rms":
+            return rms_norm(x, shape, weight, eps, weight_offset=offset, out_dtype=dtype)
+        unbiased = kind == "unbiased_std"
+        return layer_norm(
+            x,
+            shape,
+            weight,
+            bias,
+            eps,
+            unbiased_std=unbiased,
+            weight_offset=offset,
+            out_dtype=dtype,
+        )
+
+
+_DROP_INS = (LayerNorm, RMSNorm)
+_REFERENCE = (nn.LayerNorm, encoder_decoder.LayerNorm)
+_FORWARDS = {cls: cls.forward for cls in (*_DROP_INS, *_REFERENCE)}
+_DTYPES: dict[type, dict[Any, torch.dtype]] = {cls: {} for cls in _FORWARDS}
+
+
+def norm_of(module: Any, *, reference: bool = False) -> Norm | None:
+    """What a kernel may compute in place of calling `module`: a swapped norm, or one of ours.
+
+    With `reference`, that includes the norms of a reference model that has not been swapped.
+    """
+    cls = type(module)
+    if cls not in _DROP_INS and not (reference and cls in _REFERENCE):
+        form = form_of(module)
+        return form if isinstance(form, Norm) else None
+    if has_hooks(module) or cls.forward is not _FORWARDS[cls]:
+        return None
+    if cls is encoder_decoder.LayerNorm:
+        kind, weight, bias = "unbiased_std", module.a, module.b
+    elif cls is RMSNorm:
+        kind, weight, bias = "rms", module.weight, None
+    else:
+        kind = "unbiased_std" if cls is LayerNorm and module.unbiased_std else "layer"
+        weight, bias = module.weight, module.bias
+    shape = weight.shape if cls is encoder_decoder.LayerNorm else module.normalized_shape
+    eps = torch.finfo(torch.float32).eps if module.eps is None else module.eps
+    return Norm(module, kind, shape, weight, bias, eps, 0.0, _DTYPES[cls])

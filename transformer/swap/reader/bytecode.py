@@ -1,0 +1,120 @@
+"""What code consists of and names, found without running it."""
+
+import dis
+import functools
+import re
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+from fusedformer.transformer.swap.report import LeftAlone
+
+# Instructions that act on local variables only, or on values through their special methods.
+# One that a later Python adds is refused until it is listed.
+_HARMLESS = re.compile(
+    r"(LOAD|STORE|DELETE)_FAST\w*|LOAD_(CONST|SMALL_INT|COMMON_CONSTANT|GLOBAL|DEREF|CLOSURE)"
+    r"|LOAD_(ATTR|METHOD|SUPER_ATTR|ASSERTION_ERROR)|STORE_(ATTR|SUBSCR|DEREF)"
+    r"|(BINARY|COMPARE|CONTAINS|IS)_OP|BINARY_(SUBSCR|SLICE)|UNARY_(NEGATIVE|NOT|INVERT)|TO_BOOL"
+    r"|BUILD_(TUPLE|LIST|SET|MAP|CONST_KEY_MAP|SLICE|STRING)|LIST_(APPEND|EXTEND|TO_TUPLE)"
+    r"|DICT_(MERGE|UPDATE)|MAP_ADD|SET_(ADD|UPDATE)|UNPACK_(SEQUENCE|EX)"
+    r"|FORMAT_(VALUE|SIMPLE|WITH_SPEC)|CONVERT_VALUE"
+    r"|(POP_)?JUMP_\w+|GET_ITER|FOR_ITER|END_FOR|POP_(TOP|ITER)|COPY|SWAP|NOT_TAKEN"
+    r"|PRECALL|KW_NAMES|PUSH_NULL|CALL|CALL_(KW|FUNCTION_EX|INTRINSIC_1)"
+    r"|MAKE_(FUNCTION|CELL)|SET_FUNCTION_ATTRIBUTE|COPY_FREE_VARS"
+    r"|RETURN_(VALUE|CONST|GENERATOR)|YIELD_VALUE|RAISE_VARARGS|RERAISE|RESUME|NOP|EXTENDED_ARG"
+)
+_CONSTRUCTS = {
+    "WITH|LOAD_SPECIAL": "a `with` block",
+    "EXC": "a `try` block",
+    "IMPORT": "an import",
+    "GLOBAL|DEREF": "an assignment to an outer variable",
+    "IS_OP": "`is` on something other than None, True or False",
+}
+
+
+def require_readable(code: CodeType) -> None:
+    """Refuse code that could act, or tell a stand-in from the real thing, behind its back."""
+    if opname := _first_unreadable(code):
+        known = (text for pattern, text in _CONSTRUCTS.items() if re.search(pattern, opname))
+        raise LeftAlone(f"`{code.co_name}` uses {next(known, opname)}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _first_unreadable(outermost: CodeType) -> str | None:
+    for code in _nested(outermost):
+        constant = False
+        for each in dis.get_instructions(code):
+            compares_objects = each.opname == "IS_OP" and (not constant or each.is_jump_target)
+            assigns_outer = each.opname == "STORE_DEREF" and each.argval in outermost.co_freevars
+            if compares_objects or assigns_outer or not _HARMLESS.fullmatch(each.opname):
+                return each.opname
+            constant = each.opname == "LOAD_CONST" and isinstance(each.argval, bool | None)
+    return None
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+@functools.lru_cache(maxsize=1024)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [each for inner in _nested(code) for each in dis.get_instructions(inner)]
+
+
+def operands_in(function: FunctionType, opnames: str) -> set[Any]:
+    """What the instructions that match `opnames` name, in `function` and the functions in it."""
+    found = [i.argval for i in _instructions(function.__code__) if re.match(opnames, i.opname)]
+    return {item for each in found for item in (each if type(each) is tuple else [each])}
+
+
+def count_products(function: FunctionType) -> int:
+    """How many matrix products `function` spells out."""
+    return sum(
+        each.argrepr == "@" or each.argval in ("matmul", "bmm", "baddbmm", "einsum")
+        for layer in undecorated(function)
+        for each in _instructions(layer.__code__)
+    )
+
+
+def undecorated(function: Any) -> Iterator[FunctionType]:
+    """`function`, then whatever its decorators wrap."""
+    while function is not None:
+        if isinstance(function, FunctionType):
+            yield function
+        function = getattr(function, "__wrapped__", None)
+
+
+def names_in(function: FunctionType) -> set[str]:
+    """The globals and attributes that `function` names, under its decorators too."""
+    codes = (code for layer in undecorated(function) for code in _nested(layer.__code__))
+    return {name for code in codes for name in code.co_names}
+
+
+def globals_of(function: FunctionType) -> dict[str, Any]:
+    """The globals that `function` itself reads, with their present values."""
+    names = operands_in(function, "LOAD_GLOBAL") & function.__globals__.keys()
+    return {name: function.__globals__[name] for name in sorted(names)}
+
+
+def methods_of(cls: type) -> dict[str, FunctionType]:
+    """The plain and static methods that `cls` adds to torch.nn's."""
+    found: dict[str, Any] = {}
+    for base in reversed(cls.__mro__):
+        is_torchs = base is object or base.__module__.startswith("torch.")
+        found.update(dict.fromkeys(vars(base)) if is_torchs else vars(base))
+    members = {n: m.__func__ if type(m) is staticmethod else m for n, m in found.items()}
+    return {n: m for n, m in members.items() if type(m) is FunctionType and not n.startswith("__")}
+
+
+def is_helper(value: object, caller: FunctionType) -> bool:
+    """Whether `value` is a function that belongs to the same model as `caller`."""
+    if not isinstance(value, FunctionType):
+        return False
+    first, second = (str(f.__module__).partition(".")[0] for f in (value, caller))
+    # A library's shared utilities are many, and hold no model code.
+    return value.__globals__ is caller.__globals__ or (
+        first == second and first not in ("torch", "transformers", "fusedformer")
+    )

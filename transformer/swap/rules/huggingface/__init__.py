@@ -1,0 +1,1 @@
+"""Hugging Face Transformers. Nothing here imports it until a model of its own is met."""

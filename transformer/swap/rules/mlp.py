@@ -1,0 +1,257 @@
+"""Small modules that are several passes over memory as written, and one when fused."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusedformer.kernels.activation.gated import gated, gated_linear
+from fusedformer.kernels.runtime.torch_compat import own_children, own_parameters
+from fusedformer.transformer.fused.guard import original_class
+from fusedformer.transformer.fused.linears import Linears, affine_of, call_linear, call_linears
+from fusedformer.transformer.fused.residual import Residual, can_fuse, dropout_rate
+from fusedformer.transformer.swap.formula import FormulaRule
+from fusedformer.transformer.swap.plan import Plan
+from fusedformer.transformer.swap.reader.bytecode import methods_of, names_in
+from fusedformer.transformer.swap.reader.objects import is_linear
+from fusedformer.transformer.swap.reader.reading import MAX_RANK, Reader
+from fusedformer.transformer.swap.report import LeftAlone
+
+_LINEARS = Linears()
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "relu": F.relu,
+}
+
+
+def _is_dropout(module: nn.Module) -> bool:
+    return original_class(module) is nn.Dropout
+
+
+def _takes(module: nn.Module, inputs: int) -> bool:
+    return len(inspect.signature(original_class(module).forward).parameters) == 1 + inputs
+
+
+def _check_rank(x: Tensor) -> None:
+    if x.dim() > MAX_RANK:
+        raise ValueError("the module was not read for so many dimensions")
+
+
+def _dropped(x: Tensor, dropout: nn.Module | None) -> Tensor:
+    return x if dropout is None else dropout(x)
+
+
+def _cast_as_t5(x: Tensor, layer: Any) -> Tensor:
+    """T5 keeps its last layer in fp32 when the rest is fp16, and casts in between."""
+    weight = layer.weight
+    if x.dtype != weight.dtype and weight.dtype != torch.int8:
+        return x.to(weight.dtype)
+    return x
+
+
+class TanhGelu(NamedTuple):
+    """PyTorch's one kernel, for a GELU that is spelled out in eight."""
+
+    def formula(self, x: Tensor) -> Tensor:
+        return F.gelu(x, approximate="tanh")
+
+    def fused(self, x: Tensor) -> Tensor:
+        _check_rank(x)
+        return self.formula(x)
+
+
+class GeluRule(FormulaRule):
+    name, part, label = "gelu", "blocks", "GELU in one kernel"
+    compiler_fuses = True
+
+    def examine(self, module: nn.Module, plan: Plan) -> str | None:
+        cls = original_class(module)
+        if "gelu" not in cls.__name__.lower() or own_children(module) or own_parameters(module):
+            return None
+        spelled_out = any("tanh" in names_in(method) for method in methods_of(cls).values())
+        return self.confirm(module, plan) if spelled_out else None
+
+    def read(self, reader: Reader) -> TanhGelu:
+        inputs = reader.of_any_rank("x", reader.trace.size("width", 8))
+        return reader.find(reader.forward(1), zip(inputs), [TanhGelu()], "the tanh GELU")
+
+
+class ReluFeedForward(NamedTuple):
+    """Two linear layers with a ReLU between them, and dropout `inside` or `after`."""
+
+    first: nn.Module
+    second: nn.Module
+    inside: nn.Module | None
+    after: nn.Module | None
+    casts: bool
+
+    @property
+    def label(self) -> str:
+        return "bias + ReLU" if self.inside is None else "bias + ReLU + dropout"
+
+    def formula(self, x: Tensor) -> Tensor:
+        return self._finish(_dropped(F.relu(self.first(x)), self.inside))
+
+    def fused(self, x: Tensor) -> Tensor:
+        _check_rank(x)
+        dropout_p = 0.0 if self.inside is None else dropout_rate(self.inside)
+        return self._finish(_LINEARS.rectified(x, self.first, dropout_p))
+
+    def _finish(self, hidden: Tensor) -> Tensor:
+        hidden = _cast_as_t5(hidden, self.second) if self.casts else hidden
+        return _dropped(call_linear(self.second, hidden), self.after)
+
+
+class GatedFeedForward(NamedTuple):
+    """`down(activation(gate) * up)`. Without an `up` layer, `gate` makes both halves."""
+
+    gate: nn.Module
+    up: nn.Module | None
+    down: Any
+    activation: str
+    gate_first: bool
+    inside: nn.Module | None
+    after: nn.Module | None
+    casts: bool
+
+    @property
+    def label(self) -> str:
+        return f"gated {self.activation}"
+
+    def formula(self, x: Tensor) -> Tensor:
+        gate, up = self.gate(x), None if self.up is None else self.up(x)
+        return self._finish(self._product(gate, up))
+
+    def fused(self, x: Tensor) -> Tensor:
+        _check_rank(x)
+        gate, *others = call_linears((self.gate,) if self.up is None else (self.gate, self.up), x)
+        up = others[0] if others else None
+        if not can_fuse(gate, up) or not (up is None or _are_alike(gate, up)):
+            return self._finish(self._product(gate, up))
+        options: dict[str, Any] = {"activation": self.activation, "gate_first": self.gate_first}
+        drops = self.inside is not None and dropout_rate(self.inside)
+        down = affine_of(self.down) if torch.is_grad_enabled() else None
+        if drops or self.casts or down is None:
+            return self._finish(gated(gate, up, **options))
+        # The backward pass then forms the product again, in place of keeping it.
+        return _dropped(gated_linear(gate, up, *down, **options), self.after)
+
+    def _product(self, gate: Tensor, up: Tensor | None) -> Tensor:
+        if up is None:
+            first, second = gate.chunk(2, dim=-1)
+            gate, up = (first, second) if self.gate_first else (second, first)
+        return _ACTIVATIONS[self.activation](gate) * up
+
+    def _finish(self, product: Tensor) -> Tensor:
+        product = _dropped(product, self.inside)
+        product = _cast_as_t5(product, self.down) if self.casts else product
+        return _dropped(call_linear(self.down, product), self.after)
+
+
+def _are_alike(gate: Tensor, up: Tensor) -> bool:
+    return gate.dtype == up.dtype and gate.shape == up.shape
+
+
+class FeedForwardRule(FormulaRule):
+    name, part, label = "feed-forward", "blocks", "feed-forward network"
+    compiler_fuses = True
+
+    def examine(self, module: nn.Module, plan: Plan) -> str | None:
+        # Slicing a container builds another of its class, with other children.
+        is_container = isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+        if is_container or own_parameters(module) or plan.is_settled(module, "attention"):
+            return None
+        net = own_children(module).get("net")  # As in the reference GPT.
+        children = list(net if type(net) is nn.Sequential else module.children())
+        linears = [child for child in children if is_linear(child)]
+        others = [child for child in children if not is_linear(child)]
+        if len(linears) not in (2, 3) or any(any(True for _ in m.parameters()) for m in others):
+            return None
+        if not _takes(module, 1):
+            return None
+        try:
+            return self.confirm(module, plan)
+        except LeftAlone:
+            if _resembles_target(module, linears, others):
+                raise
+            return None
+
+    def read(self, reader: Reader) -> Any:
+        inputs = reader.of_any_rank("x", reader.trace.size("width", 8))
+        what = "a gated or ReLU feed-forward network"
+        return reader.find(reader.forward(1), zip(inputs), _feed_forwards(reader), what)
+
+
+def _resembles_target(module: nn.Module, linears: list[Any], others: list[nn.Module]) -> bool:
+    """A plain GELU network has nothing to fuse, and is not worth a line in the report."""
+    if len(linears) == 3:
+        return any(not _is_dropout(each) for each in others)
+    has_relu = "w_1" in own_children(module) or any(type(each) is nn.ReLU for each in others)
+    return has_relu and any(map(_is_dropout, others))
+
+
+def _feed_forwards(reader: Reader) -> Iterator[Any]:
+    *widening, last = reader.called_of(is_linear) or [None]
+    dropouts = [*reader.called_of(_is_dropout), None]
+    places = [(inside, after) for inside in dropouts for after in dropouts]
+    casts = (False, True) if reader.tensors else (False,)
+    for (inside, after), cast, activation in itertools.product(places, casts, _ACTIVATIONS):
+        if len(widening) == 2:
+            for gate, up in itertools.permutations(widening):
+                yield GatedFeedForward(gate, up, last, activation, True, inside, after, cast)
+        elif len(widening) == 1:
+            for first in (True, False):
+                yield GatedFeedForward(
+                    widening[0], None, last, activation, first, inside, after, cast
+                )
+            # Without dropout inside, only the GPT's blocks gain by it.
+            if activation == "relu" and (
+                inside is not None or "net" in own_children(reader.subject)
+            ):
+                yield ReluFeedForward(widening[0], last, inside, after, cast)
+
+
+class AddNorm(NamedTuple):
+    """What ends each sublayer of BERT."""
+
+    linear: nn.Module
+    dropout: nn.Module
+    norm: nn.Module
+
+    def formula(self, x: Tensor, skip: Tensor) -> Any:
+        return self.norm(self.dropout(self.linear(x)) + skip)
+
+    def fused(self, x: Tensor, skip: Tensor) -> Tensor:
+        _check_rank(x)
+        update, bias = _LINEARS.without_bias(x, self.linear)
+        return Residual(skip, update, bias, dropout_rate(self.dropout)).normalize(self.norm)[0]
+
+
+class AddNormRule(FormulaRule):
+    name, part, label = "add norm", "blocks", "bias + dropout + residual + norm"
+    compiler_fuses = True
+
+    def examine(self, module: nn.Module, plan: Plan) -> str | None:
+        children = list(module.children())
+        tests = (is_linear, _is_dropout, lambda child: plan.rule_for(child, "norm"))
+        if len(children) != 3 or not all(any(map(test, children)) for test in tests):
+            return None
+        return self.confirm(module, plan) if _takes(module, 2) else None
+
+    def read(self, reader: Reader) -> AddNorm:
+        linear = next(child for child in reader.subject.children() if is_linear(child))
+        reader.opaque += [child for child in reader.subject.children() if not _is_dropout(child)]
+        inputs = reader.of_any_rank("x", reader.trace.size("width", 8))
+        cases = zip(inputs, reader.of_any_rank("skip", linear.out_features), strict=True)
+        return reader.find(reader.forward(2), cases, _add_norms(reader), "norm(dropout(y) + x)")
+
+
+def _add_norms(reader: Reader) -> Iterator[AddNorm]:
+    for dropout in reader.called_of(_is_dropout):
+        yield AddNorm(reader.called[0], dropout, reader.called[-1])
