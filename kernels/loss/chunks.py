@@ -79,8 +79,9 @@ def sweep(
     stride = ceil_div(classes, _ROW_ALIGNMENT) * _ROW_ALIGNMENT if uses_kernels(hidden) else classes
     buffer = hidden.new_empty((step, stride), dtype=dtype)
 
-    for start in range(0, count, step):
-        rows = slice(start, start + step)
+    # Counting chunks, not rows, lets one launch plan serve any number of rows that needs as many.
+    for chunk in range(ceil_div(count, step)):
+        rows = slice(chunk * step, (chunk + 1) * step)
         states = hidden[rows].to(dtype)
         logits = buffer[: states.shape[0], :classes]
         # Autocast leaves products with `out=` alone.
@@ -98,8 +99,8 @@ def sweep(
         if grad_hidden is not None:
             _multiply_into(grad_hidden[rows], logits, weight, add=False)
         if grad_weight is not None:
-            _multiply_into(grad_weight, logits.t(), states, add=start > 0)
-        if grad_bias is not None and start == 0:
+            _multiply_into(grad_weight, logits.t(), states, add=chunk > 0)
+        if grad_bias is not None and chunk == 0:
             torch.sum(logits, 0, dtype=grad_bias.dtype, out=grad_bias)
         elif grad_bias is not None:
             grad_bias += logits.sum(0, dtype=grad_bias.dtype)
