@@ -36,7 +36,9 @@ __all__ = [
     "add_norm",
     "attention",
     "attention_with_lse",
+    "bench",
     "bias_relu_dropout",
+    "check",
     "interpret",
     "layer_norm",
     "linear_cross_entropy",
@@ -53,10 +55,16 @@ __all__ = [
 ]
 
 # The tools that measure are imported on first use: running a model needs none of them.
-_TOOLS = {"profile": "fusedformer.benchmarks.profile.step"}
+_TOOLS = {
+    "bench": "fusedformer.benchmarks.api",
+    "check": "fusedformer.benchmarks.check.api",
+    "profile": "fusedformer.benchmarks.profile.api",
+}
 
 if TYPE_CHECKING:
-    from fusedformer.benchmarks.profile.step import profile
+    from fusedformer.benchmarks.api import bench
+    from fusedformer.benchmarks.check.api import check
+    from fusedformer.benchmarks.profile.api import profile
 else:
 
     def __getattr__(name: str) -> object:

@@ -5,19 +5,22 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from fusedformer.benchmarks.core.device import Call, Device
 from fusedformer.benchmarks.core.launches import fused_kernel_names
-from fusedformer.benchmarks.profile.step import free_paths
-from fusedformer.transformer.swap.api import swap
+from fusedformer.benchmarks.profile.files import free_paths
+from fusedformer.benchmarks.profile.passes import evaluating, with_backward
+from fusedformer.benchmarks.profile.sides import both_sides
 
 
-def run_ncu(target: str, kernel: str, folder: Path) -> Path:
-    """Start this program again under `ncu`, and return the report that it wrote."""
+def run_ncu(arguments: list[str], kernel: str, folder: Path) -> Path:
+    """Start `fusedformer profile` with `arguments` under `ncu`, and return its report."""
     if not re.fullmatch(r"\w+", kernel):
         raise ValueError(
             f"Expected a kernel's name after --ncu, got {kernel!r}. "
@@ -32,7 +35,7 @@ def run_ncu(target: str, kernel: str, folder: Path) -> Path:
         *(ncu, "--set", "full", "--import-source", "yes", "--profile-from-start", "off"),
         *("--kernel-name", f"regex:{kernel}", "--launch-count", "1"),
         *("--export", str(report).replace("%", "%%")),  # ncu expands macros such as %p.
-        *(sys.executable, "-m", "fusedformer", "profile", "--under-ncu", "--", target),
+        *(sys.executable, "-m", "fusedformer", "profile", "--under-ncu", *arguments),
     ]
     # The child must find this copy of the package, also if it is not installed.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
@@ -46,12 +49,16 @@ def run_ncu(target: str, kernel: str, folder: Path) -> Path:
     return report
 
 
-def step_under_ncu(model: nn.Module, step: Call, device: Device) -> list[str]:
+def step_under_ncu(
+    model: nn.Module, step: Call, device: Device, inference: bool, swap_options: Mapping[str, Any]
+) -> list[str]:
     """Swap, warm up, then run the one step that `ncu` looks at. Returns our kernels' names."""
-    if device.torch_device.type != "cuda":
+    if not device.is_gpu:
         raise ValueError("Nsight Compute needs a GPU, and there is none here.")
-    swap(model)
-    step()
-    with torch.cuda.profiler.profile(), fused_kernel_names() as names:
-        device.wall_seconds(step)
+    with both_sides(model, swap_options) as sides, evaluating(model, inference):
+        run = with_backward(model, step)
+        sides.after()
+        run()
+        with torch.cuda.profiler.profile(), fused_kernel_names() as names:
+            device.wall_seconds(run)
     return sorted(names)

@@ -10,6 +10,7 @@ from typing import Any
 
 STEP = "fusedformer::step"
 MODULE = "module::"
+ROOT = "(model)"
 OUTSIDE = "(outside any module)"
 
 _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from fusedformer.cli import bench, compare, generate, inspect, profile, train, tune
+from fusedformer.cli import bench, check, compare, generate, inspect, profile, train, tune
 
 app = typer.Typer(
     help="Check, time and tune fusedformer's kernels, and train its reference models.",
@@ -13,6 +13,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
+    check.check,
     bench.bench,
     compare.compare,
     profile.profile,

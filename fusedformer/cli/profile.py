@@ -4,41 +4,62 @@ import re
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Option
+
+from fusedformer.cli.target import (
+    Backend,
+    Batch,
+    Dtype,
+    Inference,
+    Length,
+    Loss,
+    Target,
+    swap_options,
+)
 
 
 def profile(
-    target: Annotated[
-        str,
-        typer.Argument(
-            help="gpt, encoder-decoder, or package.module:factory for a function that returns "
-            "your model and its inputs."
-        ),
-    ] = "gpt",
-    output: Annotated[Path, Option(help="The folder for the traces.")] = Path(),
+    target: Target = "gpt",
+    batch: Batch = None,
+    length: Length = None,
+    dtype: Dtype = None,
+    inference: Inference = False,
+    backend: Backend = None,
+    loss: Loss = False,
+    compile: Annotated[
+        bool, Option("--compile", help="Also time both sides under torch.compile.")
+    ] = False,
+    output: Annotated[Path, Option(help="The folder for the page and the traces.")] = Path(),
     rows: Annotated[int, Option(min=1, help="How many modules and kernels to list.")] = 12,
     ncu: Annotated[
         str | None, Option(metavar="KERNEL", help="Run Nsight Compute on this kernel instead.")
     ] = None,
     under_ncu: Annotated[bool, Option("--under-ncu", hidden=True)] = False,
 ) -> None:
-    """Show where the time of one step goes, before and after `swap`."""
+    """Say whether a model is faster after `swap`, and show where the time of one step goes."""
     from fusedformer.benchmarks.core.device import current_device
-    from fusedformer.benchmarks.profile import nsight, passes, step, targets
+    from fusedformer.benchmarks.profile import api, nsight, targets
     from fusedformer.benchmarks.report.document import show, terminal
-    from fusedformer.benchmarks.report.profile import describe
 
-    console, device = terminal(), current_device()
+    console, device, options = terminal(), current_device(), swap_options(backend, loss)
     if ncu is not None:
-        show(console, [f"Wrote {nsight.run_ncu(target, ncu, output)}"])
+        arguments = _as_arguments(
+            batch=batch, length=length, dtype=dtype, inference=inference, **options
+        )
+        show(console, [f"Wrote {nsight.run_ncu([*arguments, '--', target], ncu, output)}"])
         return
-    model, forward = targets.load(target, device)
-    run = passes.with_backward(model, forward)
+    model, step = targets.load(target, device, batch=batch, length=length, dtype=dtype)
     if under_ncu:
-        names = nsight.step_under_ncu(model, run, device)
+        names = nsight.step_under_ncu(model, step, device, inference, options)
         show(console, [f"fusedformer's kernels in this step: {', '.join(names) or 'none'}"])
-    else:
-        name = re.sub(r"[^\w.-]+", "-", target)
-        result = step.profile(model, run, folder=output, name=name)
-        show(console, describe(result, rows))
+        return
+    name = re.sub(r"[^\w.-]+", "-", target)[-100:].strip("-.") or "profile"
+    result = api.profile(
+        model, step, inference=inference, compile=compile, folder=output, name=name, **options
+    )
+    show(console, result.parts(rows))
+
+
+def _as_arguments(**options: object) -> list[str]:
+    given = {name: value for name, value in options.items() if value}
+    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in given.items()]

@@ -136,3 +136,30 @@ def test_a_folder_without_a_model_or_a_length_beyond_it_is_refused():
         load(folder, Cpu(), length=13)
     with pytest.raises(ValueError, match=r"Cannot load 'my work'. Give gpt"):
         load("my work", Cpu())
+
+
+@pytest.mark.gpu
+def test_both_commands_take_a_folder_on_a_gpu(cli):
+    arguments = save("LlamaForCausalLM", TEXT), "--batch", 1, "--length", 8
+    checked = cli("check", *arguments)
+    assert checked.exit_code == 0 and "float64" not in checked.output, checked.output
+    assert "our kernel" in cli("profile", *arguments, "--inference").output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "name", "said"),
+    [
+        ("check", "sentence-transformers/all-MiniLM-L6-v2", "OK: the outputs and gradients"),
+        ("check --inference", "distilbert/distilgpt2", "OK: the outputs are"),
+        ("profile --inference", "google-t5/t5-small", "After swap, on the CPU:"),
+    ],
+)
+def test_a_pretrained_model_by_name(cli, command, name, said):
+    try:
+        pytest.importorskip("transformers").AutoConfig.from_pretrained(name)
+    except OSError:
+        pytest.skip(f"could not download {name}")
+    outcome = cli(*command.split(), name, "--batch", 1, "--length", 8)
+    assert outcome.exit_code == 0 and said in outcome.output, outcome.output
+    assert "float64" not in outcome.output

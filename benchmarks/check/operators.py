@@ -1,0 +1,80 @@
+"""Changing how a step computes, one ATen operator at a time.
+
+A step is the user's code, with its own inputs, casts and dropout rates. Beneath it, at the
+operators, these can be changed without the model or `swap` taking another branch.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedformer.kernels.runtime.context import without_dropout
+from fusedformer.kernels.runtime.torch_compat import (
+    aliased_arguments,
+    in_backward,
+    intercept_operators,
+    map_tensors,
+)
+
+_DRAWS = {"rand", "randn", "rand_like", "randn_like"}
+
+
+@contextlib.contextmanager
+def dropout_off() -> Iterator[None]:
+    """Drop nothing, in PyTorch's ops and in ours, whatever the model's mode and rates."""
+    with without_dropout(), intercept_operators(_run_without_dropout):
+        yield
+
+
+def _run_without_dropout(operator: Any, arguments: dict[str, Any]) -> Any:
+    name = operator.overloadpacket.__name__
+    if name == "bernoulli_" and arguments["self"].is_floating_point():
+        # The CPU's dropout, and DropPath, divide this mask by its mean. That now gives ones.
+        return arguments["self"].fill_(arguments.get("p", 0.5))
+    off = {"train": False, "scale": 1.0} if "dropout" in name else {"dropout_p": 0.0}
+    return operator(**{key: off.get(key, value) for key, value in arguments.items()})
+
+
+def in_float64() -> contextlib.AbstractContextManager[object]:
+    """Compute in float64, whatever the inputs' dtypes and the casts in the code."""
+    return intercept_operators(_run_in_float64)
+
+
+def _run_in_float64(operator: Any, arguments: dict[str, Any]) -> Any:
+    name = operator.overloadpacket.__name__
+    if name == "_to_copy" and in_backward() and not torch.is_grad_enabled():
+        return operator(**arguments)  # Autograd insists on the dtype of the step's own inputs.
+    if name in _DRAWS:  # Float64 would draw other numbers.
+        return _widened(operator(**arguments | {"dtype": torch.float32}))
+    aliased = aliased_arguments(operator)
+    arguments = {
+        key: value if key in aliased else map_tensors(_widened, value)
+        for key, value in arguments.items()
+    }
+    if aliased:
+        return operator(**arguments)
+    if getattr(arguments.get("dtype"), "is_floating_point", False):
+        arguments["dtype"] = torch.float64
+    return map_tensors(_widened, operator(**arguments))
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.double() if x.is_floating_point() else x
+
+
+@contextlib.contextmanager
+def dtypes_used() -> Iterator[set[torch.dtype]]:
+    """Collect the floating-point dtypes that operators return."""
+    dtypes: set[torch.dtype] = set()
+
+    def run(operator: Any, arguments: dict[str, Any]) -> Any:
+        result = operator(**arguments)
+        if isinstance(result, Tensor) and result.is_floating_point():
+            dtypes.add(result.dtype)
+        return result
+
+    with intercept_operators(run):
+        yield dtypes

@@ -1,0 +1,138 @@
+"""Where the calls of each swapped module went: to our kernels, or to PyTorch and why."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torch import Tensor, nn
+
+from fusedformer.benchmarks.profile.calls import ModuleCall, running, watch_calls
+from fusedformer.benchmarks.report.document import Cell, Table, Tone
+from fusedformer.kernels.runtime.fallback import Route, observe_routes
+from fusedformer.kernels.runtime.launch import Launch, observe_launches
+from fusedformer.kernels.runtime.torch_compat import tree_leaves
+from fusedformer.transformer.swap.api import SwapReport
+from fusedformer.transformer.swap.report import grouped
+
+Outcome = Literal["kernel", "pytorch", "fallback", "unreached"]
+
+_LABELS: dict[Outcome, tuple[str, Tone]] = {
+    "kernel": ("our kernel", "good"),
+    "pytorch": ("PyTorch chosen", ""),
+    "fallback": ("fell back", "bad"),
+    "unreached": ("nothing reached", "faint"),
+}
+
+
+@dataclass
+class ModuleRoute:
+    """What one swapped module did in the forward pass of a step."""
+
+    called: bool = False
+    kernels: set[str] = field(default_factory=set)
+    routes: set[Route] = field(default_factory=set)
+    """The calls that PyTorch ran."""
+
+    @property
+    def outcome(self) -> Outcome:
+        """Of several, the one that the user most needs to know."""
+        if any(route.kind == "fallback" for route in self.routes):
+            return "fallback"
+        if self.routes:
+            return "pytorch"
+        return "kernel" if self.kernels else "unreached"
+
+    @property
+    def detail(self) -> str:
+        """The reasons, and the kernels' names."""
+        if self.outcome == "unreached":
+            return "it ran only PyTorch's ops" if self.called else "the step never called it"
+        reasons = sorted(route.reason for route in self.routes)
+        return "; ".join(filter(None, [*reasons, ", ".join(sorted(self.kernels))]))
+
+
+class Routing:
+    """Credits each launch, and each call handed to PyTorch, to a swapped module."""
+
+    def __init__(self, model: nn.Module, report: SwapReport) -> None:
+        self.kernels: set[str] = set()
+        self.attention_reached = False
+        self._model, self._report = model, report
+        swapped = {name: model.get_submodule(name) for name in report.swapped}
+        self._names = {id(module): name for name, module in swapped.items()}
+        self._weights = {
+            weight.untyped_storage().data_ptr(): name
+            for name, module in swapped.items()
+            for weight in module.parameters(recurse=False)
+            if type(weight) is nn.Parameter
+        }
+        self._own: dict[str, ModuleRoute] = defaultdict(ModuleRoute)
+        self._with_children: dict[str, ModuleRoute] = defaultdict(ModuleRoute)
+
+    @contextlib.contextmanager
+    def observe(self) -> Iterator[None]:
+        with (
+            watch_calls(self._model, self._on_call),
+            observe_launches(self._on_launch),
+            observe_routes(self._on_route),
+        ):
+            yield
+
+    def by_module(self) -> dict[str, ModuleRoute]:
+        """A module that only calls its children, such as a stack of layers, takes their routes."""
+        return {
+            name: self._own.get(name) or self._with_children[name] for name in self._report.swapped
+        }
+
+    def _on_call(self, call: ModuleCall) -> None:
+        self._with_children[call.name].called = True
+
+    def _on_launch(self, launch: Launch) -> None:
+        self.kernels.add(launch.name)
+        self.attention_reached |= is_attention(launch)
+        callers = running(self._names)
+        if callers:
+            for route in self._credited(callers, self._absorbed(launch)):
+                route.kernels.add(launch.name)
+
+    def _on_route(self, taken: Route) -> None:
+        callers = running(self._names)
+        if callers:
+            self.attention_reached |= callers[0] in self._report.attention
+            for route in self._credited(callers, []):
+                route.routes.add(taken)
+
+    def _absorbed(self, launch: Launch) -> list[str]:
+        """A norm that is fused into its block is never called, but the kernel reads its weight."""
+        addresses = [x.untyped_storage().data_ptr() for x in tensors_of(launch)]
+        return [self._weights[address] for address in addresses if address in self._weights]
+
+    def _credited(self, callers: list[str], absorbed: list[str]) -> list[ModuleRoute]:
+        own = [self._own[name] for name in (callers[0], *absorbed)]
+        for route in own:
+            route.called = True
+        return own + [self._with_children[name] for name in callers]
+
+
+def tensors_of(launch: Launch) -> list[Tensor]:
+    return [x for x in tree_leaves(launch.args) if isinstance(x, Tensor)]
+
+
+def is_attention(launch: Launch) -> bool:
+    return ".attention." in launch.kernel.fn.__module__
+
+
+def routes_table(routes: Mapping[str, ModuleRoute]) -> Table:
+    table = Table("What the swapped modules ran", ["module", ">count", "route", "detail"])
+    outcomes = {name: (route.outcome, route.detail) for name, route in routes.items()}
+    for label, count, (outcome, detail) in grouped(outcomes):
+        table.rows.append([label, str(count), Cell(*_LABELS[outcome]), detail])
+    return table
+
+
+def skipped_table(report: SwapReport) -> Table:
+    table = Table("What swap left alone", ["module", ">count", "reason"])
+    table.rows += [[label, str(count), reason] for label, count, reason in grouped(report.skipped)]
+    return table
