@@ -3,16 +3,18 @@
 import contextlib
 import os
 import tempfile
+import zlib
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from fusedformer.kernels.offline import interpret, interpreter
+from fusedformer.kernels.offline import interpret
 from fusedformer.kernels.runtime import routes
 from fusedformer.kernels.runtime.launch import record_launches
 from fusedformer.kernels.runtime.plans.cache import forget_plans
 from tests.support import simulator
+from tests.support.checked_interpreter import checked
 
 # The tests neither read nor write the user's tuned tables.
 _cache = tempfile.TemporaryDirectory()
@@ -31,12 +33,37 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    text = "run only the gpu tests, and one in N of those that use the `device` fixture"
+    parser.addoption("--on-device", type=int, metavar="N", help=text)
+
+
+def pytest_collection_modifyitems(config, items):
+    """On the simulated GPU most tests compile kernels of their own, so CI takes a sample."""
+    if not (step := config.getoption("on_device")):
+        return
+
+    def is_chosen(item):
+        # By name, so that a new test does not change which others run.
+        is_sampled = zlib.crc32(item.nodeid.encode()) % step == 0
+        return item.get_closest_marker("gpu") or (is_sampled and "device" in item.fixturenames)
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
+    items[:] = filter(is_chosen, items)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "simulated: a gpu test that only the simulated GPU can run")
+
+
 def pytest_runtest_setup(item):
     markers = {marker.name for marker in item.iter_markers()}
     if markers & {"gpu", "hardware"} and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     if "hardware" in markers and simulator.is_active():
         pytest.skip("needs a real GPU")
+    if "simulated" in markers and not simulator.is_active():
+        pytest.skip("needs the simulated GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +107,7 @@ def device():
     if torch.cuda.is_available():
         yield torch.device("cuda", torch.cuda.current_device())
     else:
-        with interpret(), interpreter.checked():
+        with interpret(), checked():
             yield torch.device("cpu")
 
 

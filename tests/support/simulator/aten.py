@@ -23,9 +23,9 @@ _LEFT_ALONE = re.compile(
     r"empty\w*|resize_\w*|set_|is_set_to|as_strided_?|_reshape_alias|_efficientzerotensor"
     r"|record_stream|_local_scalar_dense|_pin_memory|is_pinned|_fused_sdp_choice|(_to)?_sparse\w*"
 )
-# Their host code reads what their own kernels wrote, so it cannot run.
+# Their host code reads what their own kernels wrote, or needs cuSOLVER, so it cannot run.
 _SYNCHRONISING = re.compile(
-    r"nonzero|masked_select|_?unique\w*|bincount|repeat_interleave|equal"
+    r"nonzero|masked_select|_?unique\w*|bincount|repeat_interleave|equal|_linalg_\w*"
     r"|_nested\w*|_native_multi_head_attention|_transformer_encoder_layer_fwd"
 )
 # Their host code cannot run either, but a meta kernel gives their result's shape.

@@ -28,7 +28,7 @@ _seeds = itertools.count(_settings.seed)
 
 def prepare(ptx, config, parameters, registers):
     """Copy the parameters, as CUDA does, and return the work to do now or at each replay."""
-    entry, handle = _load(ptx)
+    entry, handle = load(ptx)
     threads = math.prod(config.block)
     if entry.required_threads not in (None, threads):
         raise LaunchError(f"{entry.name} needs {entry.required_threads} threads, not {threads}")
@@ -52,9 +52,13 @@ def prepare(ptx, config, parameters, registers):
 
 
 @functools.cache
-def _load(ptx):
+def load(ptx):
     entry = syntax.parse(ptx.decode())
-    return entry, engine.load(*decoder.decode(entry))
+    return entry, to_engine(entry)
+
+
+def to_engine(entry):
+    return engine.load(*decoder.decode(entry))
 
 
 def _live_tensors():

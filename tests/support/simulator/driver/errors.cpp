@@ -32,6 +32,8 @@ cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); 
 cudaError_t cudaPeekAtLastError() { return last_error; }
 
 CUresult cuGetErrorString(CUresult, const char** text) {
+  constexpr size_t kLongest = 900;  // Triton appends the text to a buffer of 1 KiB, unchecked.
+  if (error_text().size() > kLongest) error_text().resize(kLongest);
   *text = error_text().c_str();
   return CUDA_SUCCESS;
 }
