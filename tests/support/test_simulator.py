@@ -15,16 +15,16 @@ pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
 
 
 @triton.jit
-def copy(source, target, offset, N: tl.constexpr):
-    lanes = tl.arange(0, N)
+def copy(source, target, offset, count: tl.constexpr):
+    lanes = tl.arange(0, count)
     tl.store(target + lanes, tl.load(source + offset + lanes))
 
 
 @triton.jit
-def reverse_in_place(x, N: tl.constexpr, WITH_BARRIER: tl.constexpr):
-    lanes = tl.arange(0, N)
-    values = tl.load(x + N - 1 - lanes)
-    if WITH_BARRIER:
+def reverse_in_place(x, count: tl.constexpr, with_barrier: tl.constexpr):
+    lanes = tl.arange(0, count)
+    values = tl.load(x + count - 1 - lanes)
+    if with_barrier:
         tl.debug_barrier()
     tl.store(x + lanes, values)
 
@@ -44,18 +44,18 @@ def counting(count):
 
 def test_an_access_one_element_past_a_tensor_names_its_source_line():
     source, target = counting(130), counting(128)
-    copy[(1,)](source, target, 2, N=128)
+    copy[(1,)](source, target, 2, count=128)
     assert torch.equal(target, source[2:])
     with pytest.raises(RuntimeError, match=r"out of bounds.*test_simulator.py:\d+ `ld.global"):
-        copy[(1,)](source, target, 3, N=128)
+        copy[(1,)](source, target, 3, count=128)
 
 
 def test_warps_race_without_a_barrier():
     x = counting(128)
-    reverse_in_place[(1,)](x, N=128, WITH_BARRIER=True)
+    reverse_in_place[(1,)](x, count=128, with_barrier=True)
     assert torch.equal(x, counting(128).flip(0))
     with pytest.raises(RuntimeError, match="global race"):
-        reverse_in_place[(1,)](x, N=128, WITH_BARRIER=False)
+        reverse_in_place[(1,)](x, count=128, with_barrier=False)
 
 
 def test_an_unknown_instruction_is_a_fault_only_if_it_runs():
@@ -67,14 +67,14 @@ def test_an_unknown_instruction_is_a_fault_only_if_it_runs():
 
 def test_a_grid_past_the_limit_is_refused():
     with pytest.raises(RuntimeError, match="invalid launch"):
-        copy[(1, 65536)](counting(128), counting(128), 2, N=128)
+        copy[(1, 65536)](counting(128), counting(128), 2, count=128)
 
 
 def test_a_graph_replays_triton_and_aten_on_new_values_and_counts_both():
     source, target, graph = counting(130), counting(128), torch.cuda.CUDAGraph()
-    copy[(1,)](source, target, 2, N=128)
+    copy[(1,)](source, target, 2, count=128)
     with torch.cuda.graph(graph):
-        copy[(1,)](source, target, 2, N=128)
+        copy[(1,)](source, target, 2, count=128)
         doubled = 2 * target
     source.fill_(3)
     before = simulator.launch_count()
@@ -100,9 +100,9 @@ def test_a_replay_draws_what_eager_code_would():
 def test_a_graph_whose_argument_was_freed_fails():
     source, target = torch.zeros(12 << 20, device="cuda"), counting(128)
     graph = torch.cuda.CUDAGraph()
-    copy[(1,)](source, target, 2, N=128)
+    copy[(1,)](source, target, 2, count=128)
     with torch.cuda.graph(graph):
-        copy[(1,)](source, target, 2, N=128)
+        copy[(1,)](source, target, 2, count=128)
     del source
     torch.cuda.empty_cache()
     with pytest.raises(RuntimeError, match="launch failure"):
