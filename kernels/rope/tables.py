@@ -61,7 +61,7 @@ def check_tables(
         raise ValueError(
             f"cos and sin must have one column per pair of features, 1 to {head_dim // 2} for a "
             f"head dim of {head_dim}, got {columns}. If they hold each angle twice, as in "
-            "Transformers, pass the first half of their columns."
+            "Transformers, pass the first half of their columns, or give rope per_feature=True."
         )
     if cos.ndim == 3 and cos.shape[0] != 1 and cos.shape[0] != batch:
         raise ValueError(

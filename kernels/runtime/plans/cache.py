@@ -34,6 +34,7 @@ class _History:
     sizes: dict[str, int]
     varying: set[str] = field(default_factory=set)
     may_vary: bool = True
+    obstacle: str | None = None  # Why such calls cannot be replayed.
 
     def add(self, sizes: dict[str, int]) -> None:
         if self.may_vary:
@@ -63,7 +64,7 @@ class PlanCache:
     def miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a call that no plan fits. From the second of its kind on, record it."""
         history = self._study(args, kwargs) if _may_record(args) else None
-        if history is None:
+        if history is None or history.obstacle is not None:
             return self.function(*args, **kwargs)
         recorder, generator = Recorder(history.varying), _generator(args[0].device)
         random_state = generator.get_state()
@@ -75,7 +76,8 @@ class PlanCache:
             if not recorder.script.repeatable:
                 generator.set_state(random_state)
         else:
-            if recorder.script.obstacle is None:
+            history.obstacle = recorder.script.obstacle
+            if history.obstacle is None:
                 self.put_first(recorder.script.compile(self.function))
             return result
         # Either the arguments are wrong, which this says in plain numbers, or a `Size` was refused.
