@@ -32,6 +32,7 @@ _OPS: dict[str, tuple[Callable[[Case, torch.device], Workload], Options]] = {
     "paged": (attention_workloads.paged, {"kv_heads": 1, "page_size": 16}),
     "multihead": (attention_workloads.plain, {"mask": "causal", "level": "module"}),
 }
+_OP_SHAPES: list[Options] = [{}, {"rows": 200, "inputs": "changing"}]
 _CHANGING_SHAPES = 16
 _HEAD_DIM = 64
 
@@ -66,10 +67,14 @@ def _op(case: Case, device: torch.device) -> Workload:
     return _OnEachShape(shapes[0].work, chosen, rotation=count, shapes=shapes)
 
 
+_BERT: Options = {"model": "bert", "mode": "inference", "layers": 12, "width": 512, "heads": 8}
+_BERT |= {"feed_forward": 1024, "vocabulary": 1000, "batch": 8, "length": 128, "dtype": "bf16"}
 _LLAMA: Options = {"model": "llama", "kv_heads": 2}
 _DECODING: Options = _LLAMA | {"mode": "decoding", "batch": 1, "length": 160}
 _MODELS: list[Options] = [
-    *({"model": model} for model in ("bert", "gpt2", "vit")),
+    {"model": "bert"},
+    {"model": "gpt2"},
+    {"model": "vit"},
     _LLAMA,
     {"model": "t5", "layers": 6},
     {"model": "encoder-decoder", "layers": 6},
@@ -83,8 +88,7 @@ _MODEL_FAMILY = Family(
     "host time of swapped models on small batches, in inference and training",
     [Target(1.0, STOCK, "forward", "host")],
     swapped_models.workload,
-    defaults={"model": "bert", "mode": "inference", "layers": 12, "width": 512, "heads": 8}
-    | {"feed_forward": 1024, "vocabulary": 1000, "batch": 8, "length": 128, "dtype": "bf16"},
+    defaults=_BERT,
     tiny=[
         TINY | {"model": model, "mode": mode, "feed_forward": 32, "inputs": "changing"}
         for model, mode in (("bert", "inference"), ("vit", "training"), ("gpt", "training"))
@@ -106,10 +110,7 @@ FAMILIES = [
         _op,
         defaults={"op": "layer_norm", "rows": 32, "width": 256, "dtype": "bf16"},
         tiny=[{"rows": 4, "width": 64, "op": op} for op in ("layer_norm", "rope", "attention")],
-        full=[
-            *({"op": op} for op in _OPS),
-            *({"op": op, "rows": 200, "inputs": "changing"} for op in _OPS),
-        ],
+        full=[shape | {"op": op} for shape in _OP_SHAPES for op in _OPS],
         optional=["inputs"],
         words={"op": tuple(_OPS), "inputs": ["changing"]},
         covers=lambda case: case.word("op") in ("layer_norm", "rms_norm"),
@@ -122,7 +123,7 @@ FAMILIES = [
         id="H3",
         summary="host time of a swapped Llama's decoding step, on a growing KV cache",
         targets=[Target(1 / 0.7, STOCK, "forward", "host")],
-        defaults=_MODEL_FAMILY.defaults | _DECODING,
+        defaults=_BERT | _DECODING,
         tiny=[TINY | {"feed_forward": 32}],
         standard=[{}],
         full=[{"batch": 8}, {"model": "qwen3"}],

@@ -96,6 +96,7 @@ def _train(case: Case, device: torch.device) -> Workload:
     )
 
 
+_GPT2: Options = {"model": "gpt2", "layers": 12, "width": 768, "heads": 12, "vocabulary": 50257}
 _T5_SMALL: Options = {"model": "t5", "layers": 6, "width": 512, "heads": 8, "vocabulary": 32128}
 
 FAMILIES = [
@@ -105,8 +106,7 @@ FAMILIES = [
         "GPT-2, BERT, T5 and a small Llama from Transformers, training after swap",
         [Target(1.3, DEFAULT, metric="wall"), Target(1.0, DEFAULT, metric="wall")],
         _train,
-        defaults={"model": "gpt2", "layers": 12, "width": 768, "heads": 12, "vocabulary": 50257}
-        | {"batch": 8, "length": 1024, "dtype": "bf16"},
+        defaults=_GPT2 | {"batch": 8, "length": 1024, "dtype": "bf16"},
         tiny=[TINY | {"model": model} for model in _MODELS],
         standard=[
             {},

@@ -44,7 +44,8 @@ def build_model(case: Case) -> nn.Module:
     if case.word("model") != "gpt":
         return make_model(words, words, layers, width, 4 * width, heads)
     sizes = {"block_size": case.size("length"), "n_embd": width, "n_head": heads, "n_layer": layers}
-    return GPT(GPTConfig(words, **PRESETS["gpt"][case.word("preset", "tiny")].shape | sizes))
+    shape: dict[str, Any] = PRESETS["gpt"][case.word("preset", "tiny")].shape | sizes
+    return GPT(GPTConfig(words, **shape))
 
 
 @dataclass(frozen=True)

@@ -70,12 +70,12 @@ class _Swapped(Workload):
         )
 
 
-def workload(case: Case, device: torch.device, **swap_options: bool) -> Workload:
+def workload(case: Case, device: torch.device) -> Workload:
     model, mode = case.word("model"), case.word("mode")
     if mode == "decoding" and model not in _DECODERS:
         raise ValueError(f"Expected one of {', '.join(_DECODERS)} for decoding, got {model}.")
     candidates = [
-        ours("", functools.partial(swapped, **swap_options), replaces=STOCK),
+        ours("", swapped, replaces=STOCK),
         Candidate(STOCK, lambda model: model),
     ]
     if model in architectures.PATCHED_BY_LIGER:

@@ -180,13 +180,13 @@ def _flex(setting: Setting) -> Formula:
     return call
 
 
-def over_documents(varlen: Callable[..., Tensor], setting: Setting, **options: Any) -> Formula:
+def over_documents(varlen: Callable[..., Any], setting: Setting, **options: Any) -> Formula:
     """A function of packed `[tokens, heads, head_dim]` tensors, as one of the usual inputs."""
     longest = setting.longest_document
 
     def attend(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, **_: Tensor) -> Tensor:
         packed = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
-        out = varlen(*packed, cu_seqlens, cu_seqlens, longest, longest, **options)
+        out: Tensor = varlen(*packed, cu_seqlens, cu_seqlens, longest, longest, **options)
         return torch.unflatten(out, 0, (len(q), -1)).transpose(1, 2)
 
     return attend

@@ -79,7 +79,7 @@ def _attention(arguments: Arguments) -> Shape:
     unusual = {
         "kv_heads": kv_heads if kv_heads != heads else 0,
         "q_length": q_length if q_length != length else 0,
-        "window": left if q_length <= length else 0,
+        "window": (left or 0) * (q_length <= length),
         "dropout": _percent(call.get("dropout_p", 0.0)),
     }
     options |= {name: value for name, value in unusual.items() if value}
