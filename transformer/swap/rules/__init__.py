@@ -12,6 +12,7 @@ from fusedformer.transformer.swap.rules import (
     torch_nn,
 )
 from fusedformer.transformer.swap.rules.huggingface import attention
+from fusedformer.transformer.swap.rules.loss.rule import LossRule
 
 RULES: tuple[Rule, ...] = (
     norm.NormRule(),
@@ -35,4 +36,5 @@ RULES: tuple[Rule, ...] = (
     torch_nn.LayerRule(),
     torch_nn.StackRule(),
     torch_nn.NoFastPathRule(),
+    LossRule(),
 )
