@@ -12,7 +12,13 @@ if not Path(__file__).with_name("kernels").is_dir():
 
 from fusedformer.kernels.activation.bias_relu import bias_relu_dropout
 from fusedformer.kernels.activation.gated import swiglu
-from fusedformer.kernels.attention.api import attention, attention_with_lse, varlen_attention
+from fusedformer.kernels.attention.api import (
+    attention,
+    attention_with_lse,
+    varlen_attention,
+    varlen_attention_with_lse,
+)
+from fusedformer.kernels.attention.masks import PreparedMask, prepare_mask
 from fusedformer.kernels.attention.sdpa import scaled_dot_product_attention
 from fusedformer.kernels.loss.api import linear_cross_entropy, linear_smoothed_kl
 from fusedformer.kernels.norm.api import add_norm, layer_norm, rms_norm
@@ -29,6 +35,7 @@ __all__ = [
     "FallbackWarning",
     "LayerNorm",
     "MultiheadAttention",
+    "PreparedMask",
     "RMSNorm",
     "RopeTables",
     "RotaryEmbedding",
@@ -43,6 +50,7 @@ __all__ = [
     "layer_norm",
     "linear_cross_entropy",
     "linear_smoothed_kl",
+    "prepare_mask",
     "profile",
     "rms_norm",
     "rope",
@@ -52,6 +60,7 @@ __all__ = [
     "swiglu",
     "unswap",
     "varlen_attention",
+    "varlen_attention_with_lse",
 ]
 
 # The tools that measure are imported on first use: running a model needs none of them.
