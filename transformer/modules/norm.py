@@ -32,7 +32,7 @@ class LayerNorm(nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         """Normalize the trailing `normalized_shape` dimensions."""
-        if not self.unbiased_std and _compiler_takes(input, self.weight):
+        if not self.unbiased_std and left_to_compiler() and _has_dtype_of(self.weight, input):
             return super().forward(input)
         return layer_norm(
             input,
@@ -53,11 +53,11 @@ class RMSNorm(nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         """Normalize the trailing `normalized_shape` dimensions."""
-        if _compiler_takes(x, self.weight):
+        if left_to_compiler() and _has_dtype_of(self.weight, x):
             return super().forward(x)
         return rms_norm(x, self.normalized_shape, self.weight, self.eps)
 
 
-def _compiler_takes(x: Tensor, weight: Tensor | None) -> bool:
-    """PyTorch's own layers, unlike ours, need their weight in the dtype of their input."""
-    return left_to_compiler() and (weight is None or weight.dtype == x.dtype)
+def _has_dtype_of(weight: Tensor | None, x: Tensor) -> bool:
+    """PyTorch's own layers, unlike ours, need that."""
+    return weight is None or weight.dtype == x.dtype

@@ -1,6 +1,6 @@
 """The layout of a new tensor, worked out from the call that makes it.
 
-A plan that knows it goes straight to the allocator, and guards on it before any step has run.
+A plan that knows it can go straight to the allocator, and guards on it before any step has run.
 """
 
 from collections.abc import Sequence
@@ -13,14 +13,15 @@ from fusedformer.kernels.runtime.plans.values import Values, concrete
 
 Layout = tuple[tuple[Any, ...], tuple[Any, ...]]  # Shape and strides, which may hold `Size`s.
 
+# Where the sizes start among the arguments of the functions that make a contiguous tensor.
+_SIZES_FROM = {"empty": 0, "new_empty": 1, "randint": -1}
+
 
 def layout_of(
     values: Values, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: object
 ) -> Layout | None:
-    """The layout of `result` in every call that the plan serves, if the step only allocates it."""
-    if not isinstance(result, Tensor) or not result.is_cuda or result.requires_grad:
-        return None
-    if result.get_device() != torch.cuda.current_device():
+    """The layout of `result` in every call that the plan serves; None if it must be asked."""
+    if not isinstance(result, Tensor) or result.requires_grad or "out" in kwargs:
         return None
     if name == "empty_like":
         like = values.variable(args[0])
@@ -31,8 +32,8 @@ def layout_of(
         layout = _dense(like.vector("shape", args[0].shape), range(result.ndim))
     elif name == "empty_permuted":
         layout = _dense(*args)
-    elif name in ("empty", "new_empty"):
-        sizes = args[1:] if name == "new_empty" else args
+    elif name in _SIZES_FROM:
+        sizes = args[_SIZES_FROM[name] :]
         listed = len(sizes) == 1 and isinstance(sizes[0], tuple | list)
         layout = _dense(sizes[0] if listed else sizes, range(len(sizes[0] if listed else sizes)))
     else:

@@ -9,18 +9,20 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from fusedformer.kernels.runtime.backend import expects_kernels
 from fusedformer.kernels.runtime.context import process, thread, without_plans
 from fusedformer.kernels.runtime.plans.recorder import Recorder
 from fusedformer.kernels.runtime.plans.script import Plan
-from fusedformer.kernels.runtime.plans.signature import signature_of
+from fusedformer.kernels.runtime.plans.signature import current_settings, signature_of
 from fusedformer.kernels.runtime.torch_compat import is_intercepted
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 MOST_PLANS = 64
+_MOST_SETTINGS = 16
 _MOST_KINDS = 256
 # Recording costs as much as dozens of calls. If a function's calls keep missing, few are studied.
 _MISSES_STUDIED = 256
@@ -34,6 +36,7 @@ class _History:
     sizes: dict[str, int]
     varying: set[str] = field(default_factory=set)
     may_vary: bool = True
+    inlines_all: bool = True  # See `Recorder.inlines`.
     obstacle: str | None = None  # Why such calls cannot be replayed.
 
     def add(self, sizes: dict[str, int]) -> None:
@@ -42,7 +45,7 @@ class _History:
 
 
 class PlanCache:
-    """The plans of one function, the most recently used first.
+    """The plans of one function, by the settings that they hold for, the latest used first.
 
     Threads share it without a lock. A race can lose a plan or an order, and nothing more.
     """
@@ -53,20 +56,22 @@ class PlanCache:
         self.clear()
 
     def clear(self) -> None:
-        self.plans: tuple[Plan, ...] = ()
+        self.plans: dict[Hashable, tuple[Plan, ...]] = {}
         self._histories: dict[Hashable, _History] = {}
         self._misses = 0
 
-    def put_first(self, plan: Plan) -> None:
-        others = [other for other in self.plans if other is not plan]
-        self.plans = (plan, *others[: MOST_PLANS - 1])
+    def add(self, plan: Plan, settings: Hashable) -> None:
+        if settings not in self.plans and len(self.plans) >= _MOST_SETTINGS:
+            self.plans = {}
+        self.plans[settings] = (plan, *self.plans.get(settings, ())[: MOST_PLANS - 1])
 
     def miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a call that no plan fits. From the second of its kind on, record it."""
         history = self._study(args, kwargs) if _may_record(args) else None
         if history is None or history.obstacle is not None:
             return self.function(*args, **kwargs)
-        recorder, generator = Recorder(history.varying), _generator(args[0].device)
+        recorder = Recorder(history.varying, history.inlines_all)
+        generator = _generator(args[0].device)
         random_state = generator.get_state()
         try:
             result = recorder.run(self.function, self.bind(args, kwargs))
@@ -76,9 +81,12 @@ class PlanCache:
             if not recorder.script.repeatable:
                 generator.set_state(random_state)
         else:
-            history.obstacle = recorder.script.obstacle
-            if history.obstacle is None:
-                self.put_first(recorder.script.compile(self.function))
+            if recorder.script.obstacle is None:
+                self.add(recorder.script.compile(self.function), current_settings())
+            elif history.inlines_all and not recorder.script.repeatable:
+                history.inlines_all = False
+            else:
+                history.obstacle = recorder.script.obstacle
             return result
         # Either the arguments are wrong, which this says in plain numbers, or a `Size` was refused.
         result = self.function(*args, **kwargs)
@@ -138,20 +146,22 @@ def planned(function: Callable[P, R]) -> Callable[P, R]:
     caches.append(cache)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return function(*args, **kwargs)
         if process.watchers:  # A recording is one of them.
             for observe in _observers:
                 observe(function.__name__, cache.bind(args, kwargs).arguments)
-            if thread.recorder is not None and not thread.recorder.script.repeatable:
-                return thread.recorder.call(call, args, kwargs)  # Its guards would come too late.
+            if thread.recorder is not None and not thread.recorder.inlines():
+                return thread.recorder.call(call, args, kwargs)
             return function(*args, **kwargs)
-        plans = cache.plans
+        settings = current_settings()
+        plans = cache.plans.get(settings, ())
         for plan in plans:
             result = plan(*args, **kwargs)
             if result is not NotImplemented:
                 if plan is not plans[0]:
-                    cache.put_first(plan)
+                    index = plans.index(plan)
+                    cache.plans[settings] = (plan, *plans[:index], *plans[index + 1 :])
                 return result
         return cache.miss(args, kwargs)
 

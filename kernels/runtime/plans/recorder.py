@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from fusedformer.kernels.runtime.context import thread, without_plans
 from fusedformer.kernels.runtime.launch import Launch
-from fusedformer.kernels.runtime.plans.allocations import Layout, layout_of
+from fusedformer.kernels.runtime.plans.allocations import layout_of
 from fusedformer.kernels.runtime.plans.launches import record_launch
 from fusedformer.kernels.runtime.plans.script import Script
 from fusedformer.kernels.runtime.plans.signature import current_settings, spelled_out
@@ -34,11 +34,12 @@ _UNREPEATABLE = ("rand", "dropout", "attach", "scaled_dot_product_attention")
 class Recorder(TorchFunctionMode):
     """Records one call. The sizes named in `varying` stay variables of the plan."""
 
-    def __init__(self, varying: Set[str]) -> None:
+    def __init__(self, varying: Set[str], inlines_all: bool) -> None:
         super().__init__()
         self.script = Script()
         self.values = Values(self.script, varying)
         self.in_step = False  # It stays True if a step raises.
+        self._inlines_all = inlines_all
         self._settings = current_settings()
         self._grad_is_off = False
 
@@ -49,7 +50,6 @@ class Recorder(TorchFunctionMode):
                 self.script.require(f"len({name}) == {len(bound.arguments[name])}")
         admitted = self.values.admit(spelled_out(bound))
         args, named = admitted[: len(bound.args)], admitted[len(bound.args) :]
-        self.script.require_setting(current_settings, self._settings)
         try:
             with without_plans(), self, _recording_with(self):
                 result = function(*args, **dict(zip(bound.kwargs, named, strict=True)))
@@ -57,6 +57,14 @@ class Recorder(TorchFunctionMode):
             self.values.close()
         self.script.write(f"return {self.values.source(result)}", late=True)
         return concrete(result)
+
+    def inlines(self) -> bool:
+        """Whether a planned function that is called now becomes part of this plan, or one step.
+
+        After a random draw it is too late to guard on what a step has made. If an op needs such a
+        guard, it keeps plans of its own.
+        """
+        return self._inlines_all or self.script.repeatable
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -100,18 +108,12 @@ class Recorder(TorchFunctionMode):
             if current_settings() != self._settings:
                 self.script.abandon(f"it calls {name} under settings of its own")
             layout = layout_of(self.values, name, args, kwargs, result)
-            if layout is None:
-                self._write_call(func, args, kwargs, result)
-            else:
-                self._write_allocation(layout, result)
+            if layout is not None and "empty" in name and _is_on_current_device(result):
+                func, args, kwargs = cuda_allocator(), (*layout, result.dtype), {}
+            self._write_call(func, args, kwargs, result)
+            if layout is not None:
+                self.values.variable(result).lay_out(*layout, self.values.varies(layout))
         return result
-
-    def _write_allocation(self, layout: Layout, result: Tensor) -> None:
-        variable = self.values.add(result, self.values.varies(layout))
-        variable.lay_out(*layout)
-        arguments = self._arguments((*layout, result.dtype), {})
-        step = f"{variable.name} = {self.script.constant(cuda_allocator())}({arguments})"
-        self.script.write(step, late=True)
 
     def _write_call(
         self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
@@ -133,7 +135,7 @@ class Recorder(TorchFunctionMode):
         if isinstance(result, tuple | list):
             return f"[{', '.join(self._target(member, varies, step) for member in result)}]"
         if isinstance(result, Tensor):
-            return "_" if self.values.knows(result) else self.values.add(result, varies).name
+            return "_" if self.values.knows(result) else self.values.add(result, varies)
         if result is not None:
             self.script.abandon(f"{step} gave it a {type(result).__name__} that no guard covers")
         return "_"
@@ -172,3 +174,7 @@ def _name_of(func: Any) -> str:
     """The name of a function, a method, or the property that `func` gets."""
     name = getattr(func, "__name__", "")
     return getattr(func.__self__, "__name__", name) if name == "__get__" else name
+
+
+def _is_on_current_device(tensor: Tensor) -> bool:
+    return tensor.is_cuda and tensor.get_device() == torch.cuda.current_device()

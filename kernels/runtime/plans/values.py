@@ -26,9 +26,9 @@ class Variable:
         self.is_fresh = False  # Straight from the allocator, and so aligned.
         self._read: dict[str, list[Any]] = {}
 
-    def lay_out(self, shape: tuple[Any, ...], strides: tuple[Any, ...]) -> None:
+    def lay_out(self, shape: tuple[Any, ...], strides: tuple[Any, ...], varies: bool) -> None:
         """Say how a fresh tensor was allocated, so that the plan need not ask it."""
-        self.is_fresh = True
+        self.is_fresh, self.varies = True, varies
         self._read |= {"shape": list(shape), "stride()": list(strides)}
 
     def number(self, query: str, value: int) -> Size:
@@ -71,11 +71,12 @@ class Values:
             for source, value in walk(name, argument)
             if isinstance(value, Tensor)
         }
-        self._admit_tensors(tensors)
+        # The options come first, because they turn other calls away soonest.
         for name, argument in arguments.items():
             for source, value in walk(name, argument):
                 if source not in tensors:
                     self._admit_other(source, value)
+        self._admit_tensors(tensors)
         return [
             Size(self.script, name, value, late=False) if name in self._varying else value
             for name, value in arguments.items()
@@ -103,7 +104,8 @@ class Values:
             variable.fixed["shape"] = self._fixed(f"{source}.shape", tensor.shape)
             variable.fixed["stride()"] = self._fixed(f"{source}.stride()", tensor.stride())
             distinct[source] = variable
-            # These two also turn away what has no strides, before `tensor_guard` sees it.
+            # These also turn away what has no strides, before `tensor_guard` sees it.
+            require(f"type({source}) is {self.script.constant(type(tensor))}")
             require(f"not {source}.is_nested")
             (variable.number("data_ptr()", tensor.data_ptr()) % ALIGNMENT).pin()
         guard = tensor_guard(
@@ -116,7 +118,7 @@ class Values:
     def _fixed(self, source: str, sizes: tuple[int, ...]) -> list[int | None]:
         return [None if f"{source}[{axis}]" in self._varying else n for axis, n in enumerate(sizes)]
 
-    def add(self, tensor: Tensor, varies: bool) -> Variable:
+    def add(self, tensor: Tensor, varies: bool) -> str:
         """Name the result of a step. The plan lets go of it where the function does."""
         name, key = self.script.variable("t"), id(tensor)
 
@@ -126,7 +128,7 @@ class Values:
 
         self._variables[key] = Variable(self.script, name, True, varies)
         self._watches.append(weakref.ref(tensor, release))
-        return self._variables[key]
+        return name
 
     def close(self) -> None:
         self._watches.clear()

@@ -140,7 +140,7 @@ def assert_planned_alike(name, observe, misses, draws):
             assert observe(call, inputs, training) == expected
             if not misses:
                 break
-        assert not misses or name == "loss"  # Its loop turns autocast off, which no plan follows.
+        assert not misses
 
 
 def layout(leaf):

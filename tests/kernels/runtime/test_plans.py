@@ -254,11 +254,11 @@ def test_plans_hold_no_tensors_and_release_temporaries_in_time():
 
 def test_the_cache_is_bounded_and_stops_recording_in_vain(monkeypatch):
     recordings, record = [], cache.Recorder
-    monkeypatch.setattr(cache, "Recorder", lambda names: recordings.append(0) or record(names))
+    monkeypatch.setattr(cache, "Recorder", lambda *args: recordings.append(0) or record(*args))
     op = planned(lambda x, scale: x * scale)
     x = torch.ones(1)
     assert all(op(x, step // 3 + 0.5).item() == step // 3 + 0.5 for step in range(3000))
-    assert len(cache.caches[-1].plans) == cache.MOST_PLANS
+    assert [len(plans) for plans in cache.caches[-1].plans.values()] == [cache.MOST_PLANS]
     assert len(recordings) < 150
 
 
