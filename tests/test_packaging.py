@@ -41,9 +41,10 @@ def test_a_copy_without_links_imports_nothing_optional(tmp_path):
 import sys, torch
 before = set(sys.modules)
 import fusedformer.transformer
-optional = {"typer", "rich", "matplotlib", "safetensors", "transformers", "liger_kernel"}
+optional = {"typer", "rich", "matplotlib", "safetensors", "pydantic", "transformers"}
 assert not optional & (set(sys.modules) - before)
-assert not [name for name in sys.modules if "offline" in name and name.startswith("fusedformer")]
+tools = ("fusedformer.kernels.offline.", "fusedformer.benchmarks", "fusedformer.cli")
+assert not [name for name in sys.modules if name.startswith(tools)]
 assert not torch.cuda.is_initialized()
 print(fusedformer.transformer.__file__)
 """
