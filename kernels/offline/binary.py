@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from triton import knobs
 
+from fusedformer.kernels.offline.sass import Listing
 from fusedformer.kernels.runtime.backend import SHARED_MEMORY
 from fusedformer.kernels.runtime.launch import ceil_div
 
@@ -23,18 +24,16 @@ _RESIDENT = {80: (64, 32), 86: (48, 16), 89: (48, 24), 90: (64, 32), 100: (64, 3
 class Loop(NamedTuple):
     """The SASS of one step of an innermost loop that uses the tensor cores."""
 
-    instructions: list[str]
+    opcodes: list[str]
 
     def count(self, mnemonic: str) -> int:
-        return sum(mnemonic in instruction for instruction in self.instructions)
+        return sum(opcode.startswith(mnemonic) for opcode in self.opcodes)
 
     @property
     def instructions_per_score(self) -> float | None:
         """In attention a thread has a power of two of scores, and few other exponentials."""
         exponentials = self.count("MUFU.EX2")
-        return (
-            len(self.instructions) / 2 ** (exponentials.bit_length() - 1) if exponentials else None
-        )
+        return len(self.opcodes) / 2 ** (exponentials.bit_length() - 1) if exponentials else None
 
 
 class Binary:
@@ -126,20 +125,18 @@ class Binary:
     @cached_property
     def matrix_loops(self) -> list[Loop]:
         """The hot loops, in the order of the code."""
-        labels: dict[str, int] = {}
-        code: list[str] = []
-        loops: list[tuple[int, int]] = []
-        for line in self.sass.splitlines():
-            if label := re.match(r"\s*(\.L_x_\d+):", line):
-                labels[label[1]] = len(code)
-            elif instruction := re.match(r"\s*/\*[0-9a-f]+\*/\s+(.*?)\s*;", line):
-                code.append(instruction[1])
-                jump = re.search(r"BRA.*(\.L_x_\d+)", line)
-                start = labels.get(jump[1]) if jump else None
-                if start is not None and any("MMA" in op for op in code[start:]):
-                    loops.append((start, len(code)))
+        listing = Listing(self.sass)
+        opcodes = [instruction.opcode for instruction in listing.code]
+        # After the last exit come only the retries of barrier waits, which jump back into the code.
+        last_exit = max(index for index, opcode in enumerate(opcodes) if opcode == "EXIT")
+        loops = [
+            (start, index + 1)
+            for index in range(last_exit)
+            for start in listing.successors[index]
+            if start <= index and any("MMA" in opcode for opcode in opcodes[start:index])
+        ]
         return [
-            Loop(code[start:end])
+            Loop(opcodes[start:end])
             for start, end in loops
-            if not any(start <= a and b < end for a, b in loops)
+            if not any(start <= inner and inner_end < end for inner, inner_end in loops)
         ]
