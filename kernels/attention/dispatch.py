@@ -12,7 +12,7 @@ from fusedformer.kernels.attention.autograd import attention_op
 from fusedformer.kernels.attention.device.loads import padded_width
 from fusedformer.kernels.attention.heuristics import SHORT
 from fusedformer.kernels.attention.launch_block_mask import bias_block_mask, pack_mask
-from fusedformer.kernels.attention.layout import has_rows, heads_inside_rows
+from fusedformer.kernels.attention.layout import heads_inside_rows
 from fusedformer.kernels.attention.plain_inputs import with_plain_inputs
 from fusedformer.kernels.attention.problem import Problem
 from fusedformer.kernels.common.dropout import draw_keys
@@ -58,8 +58,7 @@ def _trains(tensor: Tensor) -> bool:
 
 def _with_packed_mask(p: Problem, mask: Tensor) -> Problem:
     block_mask, bits = pack_mask(mask, p.average_masked_rows)
-    by_query = has_rows(mask)
-    return p._replace(mask=None, mask_bits=bits, block_mask=block_mask, mask_by_query=by_query)
+    return p._replace(mask=None, mask_bits=bits, block_mask=block_mask)
 
 
 def _may_be_a_mask(bias: Tensor, p: Problem) -> bool:

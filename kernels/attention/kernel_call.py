@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fusedformer.kernels.attention.device.loads import ABSENT, operand, tensor_ref
+from fusedformer.kernels.attention.device.loads import ABSENT, tensor_ref
 from fusedformer.kernels.attention.device.scores import Bias, ScoreParams
 from fusedformer.kernels.attention.device.seqlen import BatchInfo, PageTable
 from fusedformer.kernels.attention.heuristics import SHORT, variant_of
@@ -103,11 +103,6 @@ class KernelCall:
         self.angles = None
         if p.cos is not None and p.sin is not None:
             self.angles = describe_angles(RopeTables(p.cos, p.sin, p.interleaved))
-        self.q = operand(p.q, self.angles)
-        self.k = (
-            operand(p.k, self.angles, page_table) if p.rotated_k is None else operand(p.rotated_k)
-        )
-        self.v = operand(p.v, None, page_table)
 
     def runs(self, walked: int) -> str:
         """How a kernel finds its tiles along an axis of length `walked`: see `next_run`."""
@@ -152,7 +147,7 @@ class KernelCall:
                 HEAD_DIM_V=self.value_dim,
                 BLOCK_M=tiles.rows,
                 BLOCK_N=tiles.columns,
-                PRECISION=self.variant.precision,
+                PRECISION="presplit" if self.variant.presplit else self.variant.precision,
                 warps=tiles.warps,
                 stages=stages,
                 **constants,

@@ -1,7 +1,6 @@
 """The backward pass: allocate, choose between one kernel and two, launch."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from fusedformer.kernels.attention.device.loads import ABSENT, Operand, operand
 from fusedformer.kernels.attention.hopper import selection as hopper
 from fusedformer.kernels.attention.kernel_call import KernelCall
 from fusedformer.kernels.attention.layout import aligned, empty_like_heads
+from fusedformer.kernels.attention.operands import Operands, operands_of
 from fusedformer.kernels.attention.portable.backward import (
     attention_backward_keys,
     attention_backward_queries,
@@ -20,15 +20,6 @@ from fusedformer.kernels.attention.portable.bias_gradient import attention_backw
 from fusedformer.kernels.attention.problem import Problem
 from fusedformer.kernels.common.strided import broadcast
 from fusedformer.kernels.runtime.launch import ceil_div
-
-
-class _Inputs(NamedTuple):
-    """What every pass recomputes its tiles from."""
-
-    q: Operand
-    k: Operand
-    v: Operand
-    d_out: Operand
 
 
 def allocate_backward(problem: Problem, needs_bias: bool, needs_sinks: bool) -> list[Tensor]:
@@ -69,36 +60,53 @@ def run_backward(
     call = KernelCall(problem)
     gradients = _joined_gradients(*problem[:3]) if may_share else []
     gradients = gradients or allocate_backward(problem, needs_bias, needs_sinks)
-    dq, dk, dv = gradients[:3]
     if d_out.stride(3) != 1:
         # Each of its tiles is read many times, and these would be read element by element.
         d_out = d_out.contiguous()
     one_pass = heuristics.fits_one_tile(call.architecture, call.variant)
-    # The passes store the gradient of a full-size bias as they go. Any other takes a pass more.
-    whole_bias = needs_bias and gradients[3].shape == (*lse.shape, call.k_rows)
-    summed_bias = needs_bias and not whole_bias
-    d_bias = _whole_bias_target(call, gradients[3], one_pass) if whole_bias else None
-    delta = torch.empty_like(lse) if not one_pass or summed_bias or needs_sinks else None
+    d_bias = gradients[3] if needs_bias else None
+    shares_delta = not one_pass or needs_sinks or (needs_bias and not _is_whole(call, gradients[3]))
+    delta = torch.empty_like(lse) if shares_delta else None
     buffers = RowBuffers(saved, None if d_lse is None else d_lse.contiguous(), delta)
 
-    inputs = _Inputs(call.q, call.k, call.v, operand(d_out))
-    if one_pass:
-        _keys_pass(call, inputs, buffers, dq, dk, dv, d_bias)
-    elif not hopper.try_backward(call, out, d_out, buffers, gradients):
-        inputs = inputs._replace(q=_queries_pass(call, inputs, buffers, out, dq, d_bias))
-        apart = [(dk, None), (None, dv)]
-        for wanted in apart if heuristics.is_wide(call.variant) else [(dk, dv)]:
-            _keys_pass(call, inputs, buffers, None, *wanted, None)
-    call.varlen_fill(dq, dk, dv)
-
-    if summed_bias:
-        d_bias = _bias_pass(call, inputs, buffers, gradients[3])
-    if d_bias is not None and d_bias is not gradients[3]:
-        shape = gradients[3].shape
-        gradients[3].copy_(d_bias[..., : shape[3]].sum_to_size(shape))
+    if one_pass or not hopper.try_backward(call, out, d_out, buffers, gradients):
+        _portable_passes(call, operands_of(call, d_out), buffers, out, gradients[:3], d_bias)
+    call.varlen_fill(*gradients[:3])
     if needs_sinks and delta is not None:
         gradients[-1].copy_(_sinks_gradient(problem, lse, delta))
     return gradients
+
+
+def _is_whole(call: KernelCall, d_bias: Tensor) -> bool:
+    """Whether it has a value for each score, so that the passes can store it as they go."""
+    return d_bias.shape == (*call.problem.q.shape[:3], call.k_rows)
+
+
+def _portable_passes(
+    call: KernelCall,
+    inputs: Operands,
+    buffers: RowBuffers,
+    out: Tensor,
+    gradients: list[Tensor],
+    d_bias: Tensor | None,
+) -> None:
+    dq, dk, dv = gradients
+    one_pass = heuristics.fits_one_tile(call.architecture, call.variant)
+    bias_target = None
+    if d_bias is not None and _is_whole(call, d_bias):
+        bias_target = _whole_bias_target(call, d_bias, one_pass)
+    if one_pass:
+        _keys_pass(call, inputs, buffers, dq, dk, dv, bias_target)
+    else:
+        inputs = inputs._replace(q=_queries_pass(call, inputs, buffers, out, dq, bias_target))
+        apart = [(dk, None), (None, dv)]
+        for wanted in apart if heuristics.is_wide(call.variant) else [(dk, dv)]:
+            _keys_pass(call, inputs, buffers, None, *wanted, None)
+    if d_bias is not None:
+        if bias_target is None:
+            bias_target = _bias_pass(call, inputs, buffers, d_bias)
+        if bias_target is not d_bias:
+            d_bias.copy_(bias_target[..., : d_bias.shape[3]].sum_to_size(d_bias.shape))
 
 
 def _whole_bias_target(call: KernelCall, d_bias: Tensor, one_pass: bool) -> Tensor:
@@ -112,7 +120,7 @@ def _whole_bias_target(call: KernelCall, d_bias: Tensor, one_pass: bool) -> Tens
 
 def _queries_pass(
     call: KernelCall,
-    inputs: _Inputs,
+    inputs: Operands,
     buffers: RowBuffers,
     out: Tensor,
     dq: Tensor,
@@ -123,7 +131,7 @@ def _queries_pass(
     grid = call.grid_over_queries(tiles.rows)
     kv_splits = splits.of_keys(call, grid.programs)
     parts = splits.empty_parts(dq, kv_splits)
-    rotated_q = ABSENT if call.angles is None else operand(torch.empty_like(dq))
+    rotated_q = ABSENT if inputs.q.angles is None else operand(torch.empty_like(dq))
     call.launch(
         attention_backward_queries,
         (grid.programs, kv_splits),
@@ -132,6 +140,7 @@ def _queries_pass(
         *(buffers, call.batch, call.scoring, *grid.sizes),
         RUNS=call.runs(call.max_seqlen_k),
         SPLIT=kv_splits > 1,
+        DISABLE_LICM=heuristics.fills_registers(call.architecture, call.variant, tiles),
     )
     splits.sum_parts(parts, dq)
     return inputs.q if rotated_q is ABSENT else rotated_q
@@ -139,7 +148,7 @@ def _queries_pass(
 
 def _keys_pass(
     call: KernelCall,
-    inputs: _Inputs,
+    inputs: Operands,
     buffers: RowBuffers,
     dq: Tensor | None,
     dk: Tensor | None,
@@ -165,13 +174,14 @@ def _keys_pass(
         *(broadcast(d_bias), buffers, call.batch, call.scoring, *grid.sizes),
         RUNS=runs,
         SPLIT=count > 1,
+        DISABLE_LICM=heuristics.fills_registers(call.architecture, call.variant, tiles),
     )
     for parts, gradient in ((dk_parts, dk), (dv_parts, dv)):
         if parts is not None and gradient is not None:
             splits.sum_parts(parts, gradient)
 
 
-def _bias_pass(call: KernelCall, inputs: _Inputs, buffers: RowBuffers, d_bias: Tensor) -> Tensor:
+def _bias_pass(call: KernelCall, inputs: Operands, buffers: RowBuffers, d_bias: Tensor) -> Tensor:
     """Fill `d_bias`, or return a tensor with aligned rows that sums to it."""
     tiles = heuristics.BACKWARD_BIAS.tiles(call.architecture, call.variant)
     full = (call.problem.samples, call.heads, call.q_rows, call.k_rows)

@@ -12,7 +12,12 @@ from fusedformer.kernels.attention.device.block_mask import (
     bit_of,
     thread_of,
 )
-from fusedformer.kernels.attention.layout import ALIGNMENT, aligned, compact, has_aligned_rows
+from fusedformer.kernels.attention.layout import (
+    ALIGNMENT,
+    compact,
+    empty_with_aligned_rows,
+    has_aligned_rows,
+)
 from fusedformer.kernels.attention.portable.block_mask import attention_block_mask
 from fusedformer.kernels.common.strided import Strided, broadcast_strides, strided
 from fusedformer.kernels.runtime.launch import launch
@@ -23,13 +28,18 @@ def count_blocks(length: int) -> int:
     return (length + MASK_BLOCK_SIZE - 1) // MASK_BLOCK_SIZE
 
 
+def _stored_blocks(length: int) -> int:
+    """One only for a broadcast axis, or `torch.compile` would make a graph for each side of 64."""
+    return 1 if length == 1 else torch.sym_max(count_blocks(length), 2)
+
+
 def _allocate(source: Tensor, average_masked_rows: bool) -> list[Tensor]:
     """The block mask, in aligned rows so that no length changes the compiled code, and any bits."""
     batch, heads, q_len, k_len = source.shape
-    strips, columns = (batch, heads, count_blocks(q_len)), count_blocks(k_len)
-    results = [source.new_empty((*strips, aligned(columns)), dtype=torch.int8)]
+    blocks = (batch, heads, _stored_blocks(q_len), _stored_blocks(k_len))
+    results = [empty_with_aligned_rows(source, blocks, torch.int8)]
     if source.dtype == torch.bool:
-        results.append(source.new_empty((*strips, columns, BLOCK_WORDS), dtype=torch.int32))
+        results.append(source.new_empty((*blocks, BLOCK_WORDS), dtype=torch.int32))
     return results
 
 
@@ -41,7 +51,7 @@ def _run(source: Tensor, average_masked_rows: bool) -> list[Tensor]:
     *strides, key_stride = broadcast_strides(source)
     # A row or column that is broadcast fills its blocks, which then serve the whole axis.
     q_len, k_len = (MASK_BLOCK_SIZE if length == 1 else length for length in (q_len, k_len))
-    columns = 1 if average_masked_rows else count_blocks(k_len)
+    columns = 1 if average_masked_rows else block_mask.shape[3]
     launch(
         attention_block_mask,
         (math.prod(block_mask.shape[:3]) * columns,),
@@ -50,7 +60,7 @@ def _run(source: Tensor, average_masked_rows: bool) -> list[Tensor]:
         strided(block_mask),
         Strided(bits[0], *bits[0].stride()[:4]) if bits else None,
         *(stride // unit for stride in strides),
-        *(key_stride, heads, q_len, k_len // unit),
+        *(key_stride, heads, q_len, k_len // unit, *block_mask.shape[2:]),
         UNIT=unit,
         AVERAGE_MASKED_ROWS=average_masked_rows,
     )
@@ -63,18 +73,17 @@ _op = opaque("attention_block_mask", _run, _allocate)
 def pack_mask(mask: Tensor, average_masked_rows: bool = False) -> tuple[Tensor, Tensor]:
     """The block mask and the bits of a four-dimensional bool `mask`."""
     block_mask, bits = _op(compact(mask), average_masked_rows)
-    return block_mask[..., : bits.shape[3]], bits
+    return block_mask, bits
 
 
 def pack_blocks(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """The flags `[n]` and the bits `[n, words]` of `n` separate blocks of bools."""
-    block_mask, bits = _op(blocks[:, None].contiguous(), False)
-    return block_mask[:, 0, 0, 0], bits[:, 0, 0, 0]
+    block_mask, bits = _op(blocks.flatten(0, 1)[None, None], False)
+    return block_mask[0, 0, : len(blocks), 0], bits[0, 0, : len(blocks), 0]
 
 
 def bias_block_mask(bias: Tensor) -> Tensor:
-    bias = compact(bias)
-    return _op(bias, False)[0][..., : count_blocks(bias.shape[3])]
+    return _op(compact(bias), False)[0]
 
 
 def unpack_mask(bits: Tensor, slots: Tensor | None, q_len: int, k_len: int) -> Tensor:

@@ -10,6 +10,7 @@ from fusedformer.kernels.attention.device.softmax import SoftmaxStats
 from fusedformer.kernels.attention.hopper import selection as hopper
 from fusedformer.kernels.attention.kernel_call import Grid, KernelCall
 from fusedformer.kernels.attention.layout import empty_like_heads
+from fusedformer.kernels.attention.operands import operands_of
 from fusedformer.kernels.attention.portable.forward import (
     SplitPartials,
     attention_forward,
@@ -87,14 +88,17 @@ def _launch(
             stats.lse.new_empty((*slots, 2)),
             stats.lse.new_empty((*slots, padded_width(call.value_dim))),
         )
+    q, k, v, _ = operands_of(call)
     results = (operand(out), stats, partials)
     call.launch(
         attention_forward,
         (grid.programs, kv_splits),
         tiles,
-        *(call.q, call.k, call.v, *results, call.batch, call.scoring, *grid.sizes),
+        *(q, k, v, *results, call.batch, call.scoring, *grid.sizes),
         RUNS=call.runs(call.max_seqlen_k),
+        maxnreg=heuristics.register_cap(call.architecture, call.variant, tiles),
         PACK_GQA=pack > 1,
+        OVERLAP=heuristics.overlaps_softmax(call.architecture, call.variant, tiles),
     )
     if partials is not None:
         # Rows are merged by their place in the buffers, whatever sequence they belong to.

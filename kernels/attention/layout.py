@@ -1,5 +1,7 @@
 """How attention's tensors lie in memory, and copies of those that would be read slowly."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -20,17 +22,19 @@ def has_aligned_rows(tensor: Tensor) -> bool:
     return last == 1 and all(size % ALIGNMENT == 0 for size in sizes)
 
 
+def empty_with_aligned_rows(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Four-dimensional, on the device of `like`, with gaps after its rows."""
+    _, heads, rows, columns = shape
+    step = aligned(columns)
+    return like.new_empty_strided(shape, (heads * rows * step, rows * step, step, 1), dtype=dtype)
+
+
 def compact(mask_or_bias: Tensor) -> Tensor:
     """Undo `expand`, so that each value is read once."""
     for axis in range(4):
         if mask_or_bias.stride(axis) == 0 and mask_or_bias.shape[axis] > 1:
             mask_or_bias = mask_or_bias.narrow(axis, 0, 1)
     return mask_or_bias
-
-
-def has_rows(mask_or_bias: Tensor) -> bool:
-    """False if one row serves all queries."""
-    return broadcast_strides(mask_or_bias)[2] != 0
 
 
 def with_aligned_rows(bias: Tensor) -> Tensor:

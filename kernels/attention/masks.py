@@ -9,7 +9,7 @@ from fusedformer.kernels.attention import checks
 from fusedformer.kernels.attention.checks import BlindRows
 from fusedformer.kernels.attention.flex_mask import dense_block_mask, is_block_mask, pack_block_mask
 from fusedformer.kernels.attention.launch_block_mask import pack_mask, unpack_mask
-from fusedformer.kernels.attention.layout import compact, has_rows
+from fusedformer.kernels.attention.layout import compact
 from fusedformer.kernels.runtime.backend import uses_kernels
 from fusedformer.kernels.runtime.plans.cache import planned
 
@@ -26,7 +26,6 @@ class PreparedMask(NamedTuple):
     data: Tensor
     block_mask: Tensor | None = None
     slots: Tensor | None = None
-    by_query: bool = True  # False if one row serves all queries.
 
     @property
     def device(self) -> torch.device:
@@ -71,4 +70,4 @@ def _prepare_dense(mask: object, blind_rows: BlindRows) -> PreparedMask:
     if not uses_kernels(dense):
         return PreparedMask(shape, blind_rows, compact(dense).clone().expand(shape))
     block_mask, bits = pack_mask(dense, blind_rows == "mean")
-    return PreparedMask(shape, blind_rows, bits, block_mask, by_query=has_rows(dense))
+    return PreparedMask(shape, blind_rows, bits, block_mask)

@@ -134,12 +134,7 @@ def _with_mask(p: Problem, mask: Tensor | PreparedMask | None, blind_rows: Blind
     p = p._replace(average_masked_rows=blind_rows == "mean")
     if mask.block_mask is None:
         return p._replace(mask=mask.data)
-    return p._replace(
-        mask_bits=mask.data,
-        mask_slots=mask.slots,
-        block_mask=mask.block_mask,
-        mask_by_query=mask.by_query,
-    )
+    return p._replace(mask_bits=mask.data, mask_slots=mask.slots, block_mask=mask.block_mask)
 
 
 def _with_offset(p: Problem, q_offset: int | Tensor | None, rope: RopeTables | None) -> Problem:

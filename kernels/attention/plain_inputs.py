@@ -13,7 +13,7 @@ def with_plain_inputs(p: Problem) -> Problem:
         p = p._replace(mask=unpack_mask(p.mask_bits, p.mask_slots, *p.longest))
     if p.block_table is not None:
         p = _unpaged(p, p.block_table)
-    return p._replace(mask_bits=None, mask_slots=None, block_mask=None, mask_by_query=False)
+    return p._replace(mask_bits=None, mask_slots=None, block_mask=None)
 
 
 def _unpaged(p: Problem, block_table: Tensor) -> Problem:

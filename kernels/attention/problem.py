@@ -45,9 +45,6 @@ class Problem(NamedTuple):
     softcap: float | None = None
     dropout_p: float = 0.0
     interleaved: bool = False
-    mask_by_query: bool = (
-        False  # Whether the rows of `mask_bits` can differ. Tiles are tuned by it.
-    )
     average_masked_rows: bool = False
     deterministic: bool = False
 

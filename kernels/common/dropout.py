@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fusedformer.kernels.common.select import where_at_least
 from fusedformer.kernels.runtime.language import tl, triton
 
 _LOWEST = -(2**31)
@@ -87,7 +88,6 @@ def kept(dropout: Dropout, row: RowKeys, column: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def drop(dropout: Dropout, keep: tl.tensor, values: tl.tensor) -> tl.tensor:
-    """Zero the fp32 `values` that are not kept, without rescaling the others."""
-    # Given a literal zero, the compiler selects after the cast to 16 bits, at twice the cost.
-    return tl.where(keep, values, dropout.rescale * 0.0)
+def drop(dropout: Dropout, row: RowKeys, column: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """The fp32 `values` where elements are `kept`, without rescaling them, and zeros elsewhere."""
+    return where_at_least(row.multiplier * column + row.addend, dropout.threshold, values, 0.0)

@@ -54,10 +54,10 @@ def block_words(
 
 @triton.jit
 def unpack_bits(words: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
-    """The bools `[rows, COLUMNS]`, from `[rows, 4 for each block]` words with column 0 in bit 0."""
+    """Each bit alone, `[rows, COLUMNS]`, from four words per row and block, column 0 in bit 0."""
     ROWS: tl.constexpr = words.shape[0]
     BLOCKS: tl.constexpr = words.shape[1] // 4
     eights = tl.arange(0, COLUMNS // BLOCKS // 8)[None, None, :, None, None]
     places = bit_of(0, eights * 8 + tl.arange(0, 2)[None, None, None, None, :])
     words = words.reshape(ROWS, BLOCKS, 4)[:, :, None, :, None]
-    return ((words & (1 << places)) != 0).reshape(ROWS, COLUMNS)
+    return (words & (1 << places)).reshape(ROWS, COLUMNS)

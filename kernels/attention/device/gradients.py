@@ -5,11 +5,11 @@ from typing import NamedTuple
 from fusedformer.kernels.attention.device.scores import (
     ScoreParams,
     TileCoords,
-    dropout_keep,
     keys_of,
     queries_of,
     scores_of,
     tile_rows,
+    with_dropout,
 )
 from fusedformer.kernels.attention.device.seqlen import SeqlenInfo, row_index
 from fusedformer.kernels.attention.device.softmax import probabilities_of
@@ -37,14 +37,6 @@ class Recomputed(NamedTuple):
 
 
 @triton.jit
-def through_dropout(values: tl.tensor, keep: tl.tensor, scoring: ScoreParams) -> tl.tensor:
-    """Probabilities on their way forward, or their gradient on its way back."""
-    if scoring.dropout is not None:
-        values *= tl.where(keep, scoring.dropout.rescale, 0.0)
-    return values
-
-
-@triton.jit
 def recompute(
     dots: tl.tensor,
     d_weights: tl.tensor,
@@ -60,9 +52,9 @@ def recompute(
     probabilities = probabilities_of(scores, buffers.saved, scoring, rows, exists)
     weights = probabilities
     if scoring.dropout is not None:
-        keep = dropout_keep(scores, scoring.dropout, sequence, at, MASKED)
-        weights = through_dropout(probabilities, keep, scoring)
-        d_weights = through_dropout(d_weights, keep, scoring)
+        rescale = scoring.dropout.rescale
+        factors = with_dropout(rescale, scores, scoring.dropout, sequence, at, MASKED)
+        weights, d_weights = probabilities * factors, d_weights * factors
     return Recomputed(scores, probabilities, weights, d_weights)
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple, cast
 
 import torch
 
+from fusedformer.kernels.attention.device.matmul import Parts
 from fusedformer.kernels.attention.device.seqlen import PageTable, SeqlenInfo, pages_of
 from fusedformer.kernels.common.strided import broadcast_strides
 from fusedformer.kernels.rope.rotation import Angles, rotate_tile
@@ -99,6 +100,33 @@ def _load(
 
 
 @triton.jit
+def _load_parts(
+    pointers: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr, RAGGED: tl.constexpr
+) -> Parts:
+    return Parts(
+        _load(pointers, valid, padded(WIDTH), RAGGED),
+        _load(pointers + padded(WIDTH), valid, padded(WIDTH), RAGGED),
+        _load(pointers + 2 * padded(WIDTH), valid, padded(WIDTH), RAGGED),
+    )
+
+
+@triton.jit
+def store_parts(
+    t: TensorRef,
+    batch: tl.tensor,
+    head: tl.tensor,
+    first: tl.tensor,
+    lanes: tl.tensor,
+    valid: tl.tensor,
+    parts: Parts,
+) -> None:
+    WIDTH: tl.constexpr = parts.high.shape[1]
+    pointers = _tile(t, batch, head, first, lanes, WIDTH)
+    for index in tl.static_range(3):
+        tl.store(pointers + index * WIDTH, parts[index], valid[:, None])
+
+
+@triton.jit
 def store_rows(
     t: TensorRef,
     batch: tl.tensor,
@@ -134,7 +162,8 @@ class Operand(NamedTuple):
     tensor: TensorRef
     angles: Angles | None = None
     page_table: PageTable | None = None
-    END: None = None  # See `offline.memory.check_nesting`.
+    # If true, each row holds the three `Parts` of an fp32 row side by side, each of them padded.
+    PRESPLIT: tl.constexpr = tl.constexpr(False)
 
 
 def operand(
@@ -160,8 +189,12 @@ def load_queries(
     """Rows `first + lanes` of a tensor with one row per query."""
     valid = first + lanes < sequence.q_len
     pointers = _tile(source.tensor, sequence.batch, head, sequence.q_start + first, lanes, WIDTH)
-    tile = _load(pointers, valid, WIDTH, RAGGED)
-    return rotated(tile, source.angles, sequence, sequence.offset + first + lanes, valid)
+    if source.PRESPLIT:
+        tile = _load_parts(pointers, valid, WIDTH, RAGGED)
+    else:
+        tile = _load(pointers, valid, WIDTH, RAGGED)
+        tile = rotated(tile, source.angles, sequence, sequence.offset + first + lanes, valid)
+    return tile
 
 
 @triton.jit
@@ -184,8 +217,12 @@ def load_keys(
         pointers = _paged_tile(
             source.tensor, source.page_table, sequence, head, first, lanes, WIDTH
         )
-    tile = _load(pointers, valid, WIDTH, RAGGED)
-    return rotated(tile, source.angles, sequence, first + lanes, valid)
+    if source.PRESPLIT:
+        tile = _load_parts(pointers, valid, WIDTH, RAGGED)
+    else:
+        tile = _load(pointers, valid, WIDTH, RAGGED)
+        tile = rotated(tile, source.angles, sequence, first + lanes, valid)
+    return tile
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """From dot products to scores, and back to their gradient.
 
 These helpers take a tile's coordinates and create none. The caller orients them, which lets one
-definition serve `[q, k]` tiles and `[k, q]` tiles, and `in_band` any Gluon layout.
+definition serve `[q, k]` tiles and `[k, q]` tiles, and `apply_band` any Gluon layout.
 """
 
 from typing import NamedTuple
@@ -15,9 +15,10 @@ from fusedformer.kernels.attention.device.block_mask import (
 )
 from fusedformer.kernels.attention.device.seqlen import SeqlenInfo, row_index
 from fusedformer.kernels.attention.device.vectors import repeated, spread
-from fusedformer.kernels.common.dropout import Dropout, RowKeys, column_keys, kept, row_keys
+from fusedformer.kernels.common.dropout import Dropout, RowKeys, column_keys, drop, row_keys
 from fusedformer.kernels.common.functions import tanh
 from fusedformer.kernels.common.rowwise import rounded_product
+from fusedformer.kernels.common.select import where_at_least, where_nonzero
 from fusedformer.kernels.common.strided import Strided, wide
 from fusedformer.kernels.runtime.language import tl, triton
 
@@ -53,7 +54,7 @@ class ScoreParams(NamedTuple):
     bias_block_mask: Strided | None
     slopes: Strided | None  # `[batch, head, 1, 1]`
     dropout: Dropout | None
-    END: None = None  # See `offline.memory.check_nesting`.
+    END: None = None  # Triton 3.6 needs a constant after nested tuples.
 
 
 class TileCoords(NamedTuple):
@@ -86,7 +87,7 @@ def _load_bias(bias: Bias, sequence: SeqlenInfo, at: TileCoords) -> tl.tensor:
 
 
 @triton.jit
-def _in_mask(scoring: ScoreParams, sequence: SeqlenInfo, at: TileCoords) -> tl.tensor:
+def _mask_bits(scoring: ScoreParams, sequence: SeqlenInfo, at: TileCoords) -> tl.tensor:
     """Each row loads four words for each block, of which a thread goes on to use one."""
     TRANSPOSED: tl.constexpr = at.key_lanes.shape[0] > 1
     COLUMNS: tl.constexpr = at.query_lanes.shape[1] if TRANSPOSED else at.key_lanes.shape[1]
@@ -108,40 +109,45 @@ def _in_mask(scoring: ScoreParams, sequence: SeqlenInfo, at: TileCoords) -> tl.t
         inside,
         TRANSPOSED,
     )
-    words = tl.load(pointers + thread_of(rows % MASK_BLOCK, lanes % 4), inside, 0)
-    return unpack_bits(words >> bit_of(rows, first % MASK_BLOCK), COLUMNS)
+    words = tl.load(pointers + thread_of(rows & (MASK_BLOCK - 1), lanes % 4), inside, 0)
+    return unpack_bits(words >> bit_of(rows, first & (MASK_BLOCK - 1)), COLUMNS)
 
 
 @triton.jit
-def _at_most(columns: tl.tensor, bound: tl.tensor) -> tl.tensor:
-    """`columns <= bound`, in one comparison with a constant.
+def _where_up_to(columns: tl.tensor, last: tl.tensor, x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """`x` where `columns <= last`, else `y`, by comparisons with constants.
 
     Bits 1 and 2 of an accumulator's column depend on the thread, and the others on the register.
     Left together, they make the compiler keep or compute an index for each column.
     """
-    return (columns & ~6) <= bound - (columns & 6)
+    return where_at_least(last - (columns & 6), columns & ~6, x, y)
 
 
 @triton.jit
-def in_band(scoring: ScoreParams, sequence: SeqlenInfo, at: TileCoords) -> tl.tensor:
-    """Which pairs the window and the key count allow. Each row gets bounds on its columns."""
+def apply_band(
+    scores: tl.tensor, scoring: ScoreParams, sequence: SeqlenInfo, at: TileCoords
+) -> tl.tensor:
+    """Hide what the window and the key count rule out. Each row gets bounds on its columns."""
+    hidden = float("-inf")
     if at.key_lanes.shape[0] == 1:
         diagonal = queries_of(at) + sequence.offset - at.first_key
         last = sequence.k_len - 1 - at.first_key
         if scoring.window_right is not None:
             last = tl.minimum(diagonal + scoring.window_right, last)
-        visible = _at_most(at.key_lanes, last)
+        scores = _where_up_to(at.key_lanes, last, scores, hidden)
         if scoring.window_left is not None:
-            visible &= ~_at_most(at.key_lanes, diagonal - scoring.window_left - 1)
+            scores = _where_up_to(at.key_lanes, diagonal - scoring.window_left - 1, hidden, scores)
     else:
         diagonal = keys_of(at) - sequence.offset - at.first_query
-        visible = keys_of(at) < sequence.k_len
+        exists = keys_of(at) < sequence.k_len
         if scoring.window_right is not None:
-            last_hidden = tl.where(visible, diagonal - scoring.window_right - 1, _NO_COLUMN)
-            visible = ~_at_most(at.query_lanes, last_hidden)
+            last_hidden = tl.where(exists, diagonal - scoring.window_right - 1, _NO_COLUMN)
+            scores = _where_up_to(at.query_lanes, last_hidden, hidden, scores)
+        else:
+            scores = tl.where(exists, scores, hidden)
         if scoring.window_left is not None:
-            visible &= _at_most(at.query_lanes, diagonal + scoring.window_left)
-    return visible
+            scores = _where_up_to(at.query_lanes, diagonal + scoring.window_left, scores, hidden)
+    return scores
 
 
 @triton.jit
@@ -167,13 +173,10 @@ def scores_of(
         slope = tl.load(slopes + at.head * scoring.slopes.head).to(tl.float32)
         scores -= slope * tl.abs(queries_of(at) + sequence.offset - keys_of(at)).to(tl.float32)
     if MASKED:
-        visible = in_band(scoring, sequence, at)
         if scoring.mask_bits is not None:
-            if scoring.masked_score is None:
-                visible &= _in_mask(scoring, sequence, at)
-            else:
-                scores = tl.where(_in_mask(scoring, sequence, at), scores, scoring.masked_score)
-        scores = tl.where(visible, scores, float("-inf"))
+            masked_score = float("-inf") if scoring.masked_score is None else scoring.masked_score
+            scores = where_nonzero(_mask_bits(scoring, sequence, at), scores, masked_score)
+        scores = apply_band(scores, scoring, sequence, at)
     return scores
 
 
@@ -189,15 +192,20 @@ def tile_rows(
 
 
 @triton.jit
-def dropout_keep(
-    tile: tl.tensor, dropout: Dropout, sequence: SeqlenInfo, at: TileCoords, MASKED: tl.constexpr
+def with_dropout(
+    values: tl.tensor,
+    tile: tl.tensor,
+    dropout: Dropout,
+    sequence: SeqlenInfo,
+    at: TileCoords,
+    MASKED: tl.constexpr,
 ) -> tl.tensor:
-    """Which pairs of `tile` dropout keeps."""
+    """`values` at the pairs of `tile` that dropout keeps, and zeros elsewhere."""
     rows, exists = tile_rows(tile, sequence, at, MASKED)
     row = row_keys(dropout, rows, exists)
     column = column_keys(dropout, repeated(keys_of(at), tile), MASKED or at.key_lanes.shape[0] > 1)
     row = RowKeys(spread(row.multiplier, tile), spread(row.addend, tile))
-    return kept(dropout, row, spread(column, tile))
+    return drop(dropout, row, spread(column, tile), values)
 
 
 @triton.jit

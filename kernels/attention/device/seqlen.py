@@ -30,7 +30,7 @@ class BatchInfo(NamedTuple):
     cu_seqlens_k: tl.tensor | None = None
     BOTTOM_RIGHT: tl.constexpr = tl.constexpr(False)  # Line up the last query and key.
     page_table: PageTable | None = None
-    END: None = None  # See `offline.memory.check_nesting`.
+    END: None = None  # Triton 3.6 needs a constant after nested tuples.
 
 
 class SeqlenInfo(NamedTuple):

@@ -8,7 +8,6 @@ block of dQ over all 128 keys. TMA adds those blocks into an fp32 buffer, in no 
 from fusedformer.kernels.attention.device.gradients import (
     Recomputed,
     scores_gradient,
-    through_dropout,
 )
 from fusedformer.kernels.attention.device.scores import ScoreParams
 from fusedformer.kernels.attention.device.seqlen import BatchInfo
@@ -61,7 +60,7 @@ from fusedformer.kernels.attention.hopper.smem import (
     start_product,
     zeros,
 )
-from fusedformer.kernels.common.dropout import RowKeys, column_keys, kept
+from fusedformer.kernels.common.dropout import RowKeys, column_keys, drop
 
 
 @jit
@@ -188,9 +187,9 @@ def _consume(
                     d_weights = wgmma_wait(0, deps=[pending_weights])
                     multiplier = _field(smem, index, MULTIPLIER, gl.int32)
                     row = RowKeys(multiplier, _field(smem, index, ADDEND, gl.int32))
-                    keep = kept(scoring.dropout, row, own_keys)
-                    weights = _as_operand(through_dropout(probabilities, keep, scoring), smem)
-                    d_weights = through_dropout(d_weights, keep, scoring)
+                    factors = drop(scoring.dropout, row, own_keys, scoring.dropout.rescale)
+                    weights = _as_operand(probabilities * factors, smem)
+                    d_weights *= factors
                 tile = Recomputed(probabilities, probabilities, weights, d_weights)
                 rounded = scores_gradient(tile, _field(smem, index, DELTA, gl.float32))
                 rounded = rounded.to(dk.dtype)

@@ -56,7 +56,7 @@ from fusedformer.kernels.attention.hopper.smem import (
     unpacked,
     zeros,
 )
-from fusedformer.kernels.common.dropout import Dropout, RowKeys, drop, kept, row_keys
+from fusedformer.kernels.common.dropout import Dropout, RowKeys, drop, row_keys
 
 
 @jit
@@ -162,7 +162,7 @@ def _dropped(
 ) -> gl.tensor:
     block = smem.columns.index(step & (smem.columns.shape[0] - 1))
     column = block.load(columns_layout(weights.shape[1]))[None, :]
-    return pinned(drop(dropout, kept(dropout, row, column), weights))
+    return pinned(drop(dropout, row, column, weights))
 
 
 @jit

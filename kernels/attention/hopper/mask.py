@@ -1,7 +1,7 @@
 """Masking scores in a consumer's registers: by the band, and by a mask's bits."""
 
 from fusedformer.kernels.attention.device.block_mask import MASK_BLOCK, THREADS, block_words
-from fusedformer.kernels.attention.device.scores import ScoreParams, TileCoords, in_band
+from fusedformer.kernels.attention.device.scores import ScoreParams, TileCoords, apply_band
 from fusedformer.kernels.attention.device.seqlen import BatchInfo, locate
 from fusedformer.kernels.attention.hopper.language import constexpr_function, gl, jit
 from fusedformer.kernels.attention.hopper.scheduler import Sizes
@@ -73,7 +73,7 @@ def _mask_by_band(
     else:
         at = TileCoords(0, query, key, rows, columns)
     sequence = locate(batch, 0, sizes.q_rows, sizes.k_rows, sizes.offset)
-    return gl.where(in_band(scoring, sequence, at), scores, float("-inf"))
+    return apply_band(scores, scoring, sequence, at)
 
 
 @jit

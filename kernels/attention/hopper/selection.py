@@ -28,7 +28,6 @@ _BACKWARD_FEATURES = frozenset(
         "window_right",
         "mask_bits",
         "mask_slots",
-        "mask_by_query",
         "block_mask",
         "dropout_p",
         "dropout_keys",

@@ -28,7 +28,7 @@ from fusedformer.kernels.attention.device.loads import (
     store_keys,
     store_queries,
 )
-from fusedformer.kernels.attention.device.matmul import matmul, matmul_nt
+from fusedformer.kernels.attention.device.matmul import as_float32, matmul, matmul_nt
 from fusedformer.kernels.attention.device.schedule import own_work
 from fusedformer.kernels.attention.device.scores import ScoreParams, TileCoords, dots_gradient
 from fusedformer.kernels.attention.device.seqlen import BatchInfo, locate
@@ -63,6 +63,7 @@ def attention_backward_queries(
     RUNS: tl.constexpr,
     PRECISION: tl.constexpr,
     SPLIT: tl.constexpr,
+    DISABLE_LICM: tl.constexpr,
 ) -> None:
     """dQ of one tile of queries. It leaves their deltas and rotated values for the second pass.
 
@@ -83,7 +84,7 @@ def attention_backward_queries(
 
     d_out_tile = load_queries(d_out, sequence, head, own.start, lanes, HEAD_DIM_V)
     out_tile = load_queries(out, sequence, head, own.start, lanes, HEAD_DIM_V)
-    sums = tl.sum(out_tile.to(tl.float32) * d_out_tile.to(tl.float32), 1)
+    sums = tl.sum(out_tile.to(tl.float32) * as_float32(d_out_tile, PRECISION), 1)
     delta = complete_delta(sums, buffers, sequence, head, own.start + lanes, split == 0)[:, None]
     q_tile = load_queries(q, sequence, head, own.start, lanes, HEAD_DIM)
     if rotated_q.tensor is not None:
@@ -99,7 +100,7 @@ def attention_backward_queries(
             scoring, sequence, blocks, own, blocks.first, BLOCK_M, BLOCK_N, True, MASKED, RUNS
         )
         while start < stop:
-            for index in range(start, stop):
+            for index in tl.range(start, stop, disable_licm=DISABLE_LICM):
                 first = index * BLOCK_N
                 at = TileCoords(head, own.start, first, lanes[:, None], key_lanes[None, :])
                 k_tile = load_keys(k, sequence, kv_head, first, key_lanes, HEAD_DIM, MASKED)
@@ -145,6 +146,7 @@ def attention_backward_keys(
     RUNS: tl.constexpr,
     PRECISION: tl.constexpr,
     SPLIT: tl.constexpr,
+    DISABLE_LICM: tl.constexpr,
 ) -> None:
     """dK and dV of one tile of keys, over `[k, q]` tiles. With `dq`, that tile is all the keys.
 
@@ -185,7 +187,7 @@ def attention_backward_keys(
                 scoring, sequence, blocks, own, blocks.first, BLOCK_M, BLOCK_N, False, MASKED, RUNS
             )
             while start < stop:
-                for index in range(start, stop):
+                for index in tl.range(start, stop, disable_licm=DISABLE_LICM):
                     first = index * BLOCK_M
                     at = TileCoords(head, first, first_key, lanes[None, :], key_lanes[:, None])
                     q_tile = load_queries(q, sequence, head, first, lanes, HEAD_DIM, MASKED)
@@ -207,7 +209,8 @@ def attention_backward_keys(
                     if d_bias is not None:
                         store_bias_gradient(d_bias, d_scores, scoring, sequence, at)
                     d_dots = dots_gradient(d_scores, dots, tile.scores, scoring, MASKED)
-                    d_dots = d_dots.to(q_tile.dtype)
+                    if PRECISION == "half":
+                        d_dots = d_dots.to(q_tile.dtype)  # Once, for both products.
                     if dk.tensor is not None:
                         dk_acc = matmul(d_dots, q_tile, dk_acc, PRECISION)
                     if dq.tensor is not None:

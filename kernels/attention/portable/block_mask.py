@@ -50,10 +50,10 @@ def _store_bits(words: tl.tensor, visible: tl.tensor, flags: tl.tensor, whole: t
         tl.store(words + THREADS, _pack(tl.trans(visible)))
 
 
-_SIZES = ["batch_stride", "head_stride", "query_stride", "key_stride", "heads", "q_len", "k_len"]
+_STRIDES = ["batch_stride", "head_stride", "query_stride", "key_stride"]
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=[*_STRIDES, "heads", "q_len", "k_len", "block_rows", "block_columns"])
 def attention_block_mask(
     source: tl.tensor,
     block_mask: Strided,
@@ -65,6 +65,8 @@ def attention_block_mask(
     heads: int,
     q_len: int,
     k_len: int,
+    block_rows: int,
+    block_columns: int,
     UNIT: tl.constexpr,
     AVERAGE_MASKED_ROWS: tl.constexpr,
 ) -> None:
@@ -74,7 +76,6 @@ def attention_block_mask(
     """
     k_len *= UNIT
     key_step = key_stride if UNIT == 1 else 1
-    block_rows, block_columns = tl.cdiv(q_len, MASK_BLOCK), tl.cdiv(k_len, MASK_BLOCK)
     if AVERAGE_MASKED_ROWS:
         strip, first, end = tl.program_id(0), 0, block_columns
     else:

@@ -20,8 +20,8 @@ from fusedformer.kernels.attention.device.schedule import own_work
 from fusedformer.kernels.attention.device.scores import (
     ScoreParams,
     TileCoords,
-    dropout_keep,
     scores_of,
+    with_dropout,
 )
 from fusedformer.kernels.attention.device.seqlen import BatchInfo, locate, row_index
 from fusedformer.kernels.attention.device.softmax import (
@@ -32,7 +32,6 @@ from fusedformer.kernels.attention.device.softmax import (
     pivot_of,
     softmax_step,
 )
-from fusedformer.kernels.common.dropout import drop
 from fusedformer.kernels.runtime.language import tl, triton
 
 SIZES = ["q_rows", "k_rows", "offset", "tiles", "l2_swizzle", "searched"]
@@ -68,11 +67,16 @@ def attention_forward(
     RUNS: tl.constexpr,
     PRECISION: tl.constexpr,
     PACK_GQA: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """One tile of queries against the keys it sees, or against one split of them.
 
     With `PACK_GQA`, a tile holds the queries of all heads that share a key head, so that K and V
     are read once for them.
+
+    With `OVERLAP`, each step of an unmasked run issues the previous step's `weights @ v`, and then
+    computes its own softmax under that product. The weights wait in fp32: in 16 bits Triton sends
+    them through shared memory, and waits for the product at once.
     """
     pack = batch.group if PACK_GQA else 1
     sample, head, rank = own_work(
@@ -107,25 +111,28 @@ def attention_forward(
             scoring, sequence, blocks, own, blocks.first, BLOCK_M, BLOCK_N, True, MASKED, RUNS
         )
         while start < stop:
+            weights = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+            rescale = tl.full([BLOCK_M], 1.0, tl.float32)
             for index in range(start, stop):
                 first = index * BLOCK_N
-                at = TileCoords(row_heads, own.start, first, lanes[:, None], key_lanes[None, :])
                 k_tile = load_keys(k, sequence, kv_head, first, key_lanes, HEAD_DIM, MASKED)
                 dots = matmul_nt(q_tile, k_tile, PRECISION)
+                if OVERLAP and not MASKED:
+                    previous = tl.maximum(index - 1, start) * BLOCK_N
+                    v_tile = load_keys(v, sequence, kv_head, previous, key_lanes, HEAD_DIM_V, False)
+                    acc = matmul(weights, v_tile, acc * rescale[:, None], PRECISION)
+                at = TileCoords(row_heads, own.start, first, lanes[:, None], key_lanes[None, :])
                 scores = scores_of(dots, scoring, sequence, at, MASKED)
                 state, weights, rescale = softmax_step(state, scores, scoring)
                 if scoring.dropout is not None:
-                    keep = dropout_keep(
-                        weights,
-                        scoring.dropout,
-                        sequence,
-                        at,
-                        MASKED,
-                    )
-                    weights = drop(scoring.dropout, keep, weights)
-                v_tile = load_keys(v, sequence, kv_head, first, key_lanes, HEAD_DIM_V, MASKED)
-                acc *= rescale[:, None]
-                acc = matmul(weights, v_tile, acc, PRECISION)
+                    weights = with_dropout(weights, scores, scoring.dropout, sequence, at, MASKED)
+                if MASKED or not OVERLAP:
+                    v_tile = load_keys(v, sequence, kv_head, first, key_lanes, HEAD_DIM_V, MASKED)
+                    acc = matmul(weights, v_tile, acc * rescale[:, None], PRECISION)
+            if OVERLAP and not MASKED:
+                last = (stop - 1) * BLOCK_N
+                v_last = load_keys(v, sequence, kv_head, last, key_lanes, HEAD_DIM_V, False)
+                acc = matmul(weights, v_last, acc * rescale[:, None], PRECISION)
             start, stop = next_run(
                 scoring, sequence, blocks, own, stop, BLOCK_M, BLOCK_N, True, MASKED, RUNS
             )

@@ -22,7 +22,7 @@ class Packed(NamedTuple):
     heads: int
     cu_seqlens: tl.tensor
     lse: tl.tensor | None = None  # With the output: contiguous `[heads, rows]`.
-    END: None = None  # See `offline.memory.check_nesting`.
+    END: None = None  # Triton 3.6 needs a constant after nested tuples.
 
 
 @triton.jit

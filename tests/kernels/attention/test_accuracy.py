@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import fusedformer as ff
+from fusedformer.kernels import tiles
+from fusedformer.kernels.runtime.backend import architecture
 from tests.kernels.attention.harness import DTYPES, check, qkv, small_tiles, tables, verdicts
 
 pytestmark = pytest.mark.usefixtures("poison")
@@ -128,6 +130,23 @@ def test_decode_splits_a_long_cache(device, launches, dtype):
     assert [launch.name for launch in launches] == ["attention_forward", "attention_merge_splits"]
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_softmax_under_the_previous_product(device, launches, masked):
+    """Runs of several tiles and of one, with masked tiles between them."""
+    mask = torch.arange(330, device=device) != 200 if masked else None
+    q, k, v = (x.detach() for x in qkv(device, (1, 1, 70, 128), 330, dtype=torch.bfloat16))
+    with tiles.forced({"attention_forward": tiles.Tiles(128, 64, 8, 3)}):
+        check(q, k, v, mask=mask)
+    assert launches[-1].options["OVERLAP"] == (architecture(device) == 90)
+
+
+@pytest.mark.parametrize("name", ["kv lengths", "interleaved rope", "bias"])
+def test_fp32_operands_that_are_split_beforehand(device, launches, name):
+    inputs = qkv(device, (1, 2, 130, 24), kv_heads=1, value_dim=40)
+    check(*inputs, **options_for(device, 2, 130, 24)[name])
+    assert [launch.name for launch in launches].count("attention_presplit") == 2
+
+
 def test_partial_results_merge_by_their_lse(device):
     def in_two_halves(q, k, v):
         parts = [ff.attention_with_lse(q, k[:, :, s], v[:, :, s]) for s in (slice(9), slice(9, 30))]
@@ -184,6 +203,7 @@ def test_tf32_only_when_allowed(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("name", ["causal", "mask", "dropout", "window", "bias", "rope"])
@@ -192,6 +212,7 @@ def test_real_sizes(device, name, dim, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware
 @pytest.mark.parametrize("shape", [(65536, 1, 20, 16), (1, 65536, 20, 16)], ids=str)
 def test_more_programs_than_one_grid_axis_takes(device, shape):
     check(*qkv(device, shape, dtype=torch.float16), causal=True)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import fusedformer as ff
-from fusedformer.kernels.offline.interpreter import count_multiplies
 from fusedformer.kernels.reference import attention as reference
 from tests.kernels.attention.harness import check, qkv, tables, visible_keys
+from tests.support.checked_interpreter import count_multiplies
 
 pytestmark = pytest.mark.usefixtures("poison", "triton_ran")
 

@@ -196,7 +196,7 @@ def test_memory_is_linear_and_the_host_never_waits():
         ff.attention(inputs[0][:, :, :1], *inputs[1:], kv_lengths=per_sample)
         packed = [x[0].transpose(0, 1) for x in inputs]
         ff.varlen_attention(*packed, per_sample, per_sample, length, length).sum().backward()
-    assert largest.bytes == inputs[0].nbytes
+    assert largest.bytes == 1.5 * inputs[0].nbytes  # An fp32 operand as three of bfloat16.
 
 
 @pytest.mark.gpu
@@ -233,6 +233,7 @@ def test_side_streams_and_other_cards(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware
 def test_gradients_repeat_bit_for_bit(device):
     inputs = qkv(device, (4, 8, 1000, 64), dtype=torch.bfloat16, kv_heads=2)
     inputs.append(torch.randn(8, 1000, 1000, device=device, requires_grad=True))

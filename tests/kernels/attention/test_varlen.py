@@ -84,7 +84,7 @@ BAD_BOUNDARIES = [[0, 5, 3, 9], [0, 4, 8, 13], [-1, 4, 8, 9], [0, 1, 2, 12]]
 @pytest.mark.parametrize("ends", BAD_BOUNDARIES, ids=str)
 def test_bad_boundaries_on_the_device_give_nan(device, ends, monkeypatch):
     # Sequences that overlap do race; they must still stay in bounds.
-    monkeypatch.setattr("fusedformer.kernels.offline.memory._Shadow.races", lambda *_: False)
+    monkeypatch.setattr("tests.support.checked_interpreter._Shadow.races", lambda *_: False)
     inputs = packed_qkv(device, 12, 12)
     cu = torch.tensor(ends, device=device)
     out = ff.varlen_attention(*inputs, cu, cu, 6, 6)

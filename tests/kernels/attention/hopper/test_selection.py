@@ -10,7 +10,6 @@ import fusedformer as ff
 from fusedformer.kernels import tiles
 from fusedformer.kernels.attention.hopper import selection
 from fusedformer.kernels.offline.compiler import dry_run
-from fusedformer.kernels.runtime import backend
 from tests.kernels.attention.harness import qkv, tables
 from tests.kernels.attention.hopper.cases import BF16, HOPPER, check
 
@@ -129,7 +128,7 @@ def test_so_does_a_deterministic_call():
 
 
 def test_the_interpreter_runs_the_portable_kernels(launches):
-    with backend.interpret():
+    with ff.interpret():
         check(*qkv("cpu", (1, 1, 130, 64), dtype=BF16), ran=set())
     assert launches
 
