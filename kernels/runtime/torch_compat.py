@@ -253,3 +253,12 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 def module_call_code() -> CodeType:
     """The code that runs for each call of a module, whose local `self` is that module."""
     return nn.Module._call_impl.__code__
+
+
+def undone_later(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, whose side effect a compiled checkpoint would take for a lasting one."""
+    if not torch.compiler.is_dynamo_compiling():
+        return function(*args)
+    from torch._dynamo import utils
+
+    return utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)

@@ -8,7 +8,7 @@ method, or a global that it reads, has changed.
 import functools
 import inspect
 from collections.abc import Callable
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -63,6 +63,11 @@ def rebound_methods(cls: type, substitute: Substitute) -> dict[str, Any]:
     return methods
 
 
+def rebound_function(home: ModuleType, name: str, substitute: Substitute) -> Callable[..., Any]:
+    """The function `name` of the Python module `home` in its new form, under a guard of its own."""
+    return _Method(home, name, substitute).caller()
+
+
 def with_own_code(function: Any) -> Any:
     """`torch.compile` keeps its graphs on the code object, and only so many."""
     function.__code__ = _own_copy(function.__code__)
@@ -77,7 +82,7 @@ def _own_copy(code: CodeType) -> CodeType:
 class _Method:
     """One method's copy. `guard` returns that, or None if it is stale."""
 
-    def __init__(self, cls: type, name: str, substitute: Substitute) -> None:
+    def __init__(self, cls: type | ModuleType, name: str, substitute: Substitute) -> None:
         self._cls, self._name, self._substitute = cls, name, substitute
         self._copy()
 
@@ -89,7 +94,11 @@ class _Method:
         except LeftAlone:
             copy = method
         self.is_rebound = copy is not method
-        copy = copy if self.is_rebound else _with_warning(method, self._cls, self._name)
+        if not self.is_rebound:
+            title = f"`{self._cls.__name__}.{self._name}`"
+            copy = with_warning(
+                method, f"{title} has changed since the swap, and reaches no kernel"
+            )
         self.guard = copier.guard.compile(copier.guard.constant(copy), "None")
 
     def caller(self) -> Callable[..., Any]:
@@ -111,8 +120,8 @@ class _Method:
         return caller
 
 
-def _with_warning(method: Callable[..., Any], cls: type, name: str) -> Callable[..., Any]:
-    reason = f"`{cls.__name__}.{name}` has changed since the swap, and no longer reaches a kernel"
+def with_warning(method: Callable[..., Any], reason: str) -> Callable[..., Any]:
+    """`method`, which says why it runs PyTorch if its tensors are on a device of the kernels."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if any(isinstance(x, Tensor) and uses_kernels(x) for x in (*args, *kwargs.values())):

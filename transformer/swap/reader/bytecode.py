@@ -1,5 +1,6 @@
 """What code consists of and names, found without running it."""
 
+import contextlib
 import dis
 import functools
 import re
@@ -23,6 +24,7 @@ _HARMLESS = re.compile(
     r"|MAKE_(FUNCTION|CELL)|SET_FUNCTION_ATTRIBUTE|COPY_FREE_VARS"
     r"|RETURN_(VALUE|CONST|GENERATOR)|YIELD_VALUE|RAISE_VARARGS|RERAISE|RESUME|NOP|EXTENDED_ARG"
 )
+ATTRIBUTE = "LOAD_(ATTR|METHOD)"
 _CONSTRUCTS = {
     "WITH|LOAD_SPECIAL": "a `with` block",
     "EXC": "a `try` block",
@@ -97,6 +99,37 @@ def globals_of(function: FunctionType) -> dict[str, Any]:
     """The globals that `function` itself reads, with their present values."""
     names = operands_in(function, "LOAD_GLOBAL") & function.__globals__.keys()
     return {name: function.__globals__[name] for name in sorted(names)}
+
+
+def outer_values(function: FunctionType) -> list[Any]:
+    """The globals, closure and defaults of `function`."""
+    values = [*globals_of(function).values(), *(function.__defaults__ or ())]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The cell is empty.
+            values.append(cell.cell_contents)
+    return [*values, *(function.__kwdefaults__ or {}).values()]
+
+
+def package_of(value: object) -> str:
+    """Where the code of a function, a class or an object is from. A wrapper has its own."""
+    if isinstance(value, FunctionType):
+        return str(value.__globals__.get("__name__")).partition(".")[0]
+    return str((value if isinstance(value, type) else type(value)).__module__).partition(".")[0]
+
+
+def delegates_of(cls: type) -> set[str]:
+    """The attributes to which `forward` hands the module, as in `self.processor(self, x)`."""
+    found = set()
+    for function in undecorated(getattr(cls, "forward", None)):
+        words = []
+        for each in _instructions(function.__code__):
+            if "FAST" in each.opname or each.opname == "LOAD_DEREF":
+                words += each.argval if type(each.argval) is tuple else [each.argval]
+            elif each.opname != "PUSH_NULL":
+                words.append(f".{each.argval}" if re.match(ATTRIBUTE, each.opname) else "?")
+        for own in function.__code__.co_varnames[:1]:
+            found.update(re.findall(rf" {own} \.(\w+) {own} (?!\.)", " ".join(["", *words])))
+    return found
 
 
 def methods_of(cls: type) -> dict[str, FunctionType]:

@@ -31,12 +31,15 @@ class _Known(NamedTuple):
     setting: str = ""
 
 
-def switches_that_avoid(module: nn.Module, function: object) -> list[str]:
-    """The settings by which `forward` never gets to `function`. Empty if it may."""
+def switches_that_avoid(module: nn.Module, function: object) -> list[str] | None:
+    """The settings by which `forward` never gets to `function`.
+
+    Empty if it may. None if no way to it was seen, whatever the settings.
+    """
     as_set, however_set = _Walk(module, decides=True), _Walk(module, decides=False)
-    if id(function) in as_set.loaded or id(function) not in however_set.loaded:
-        return []
-    return list(as_set.settings)
+    if id(function) not in however_set.loaded:
+        return None
+    return [] if id(function) in as_set.loaded else list(as_set.settings)
 
 
 class _Walk:

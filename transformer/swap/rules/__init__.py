@@ -4,6 +4,7 @@ from fusedformer.transformer.swap.plan import Rule
 from fusedformer.transformer.swap.rules import (
     encoder_decoder,
     gpt,
+    indirect,
     mlp,
     native,
     norm,
@@ -22,6 +23,7 @@ RULES: tuple[Rule, ...] = (
     gpt.HeadsRule(),
     torch_nn.MultiheadRule(),
     attention.InterfaceRule(),
+    indirect.IndirectRule(),
     sdpa.CallerRule(),
     sdpa.OtherAttentionRule(),
     rope.RopeRule(),

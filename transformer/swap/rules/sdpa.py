@@ -1,48 +1,52 @@
-"""Modules that call `F.scaled_dot_product_attention`, and the report on all other attention."""
+"""Modules that call an attention function themselves, and the report on all other attention."""
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.kernels.attention.routing import Backend
 from fusedformer.kernels.attention.sdpa import routed_sdpa, scaled_dot_product_attention
 from fusedformer.kernels.runtime.backend import uses_kernels
-from fusedformer.kernels.runtime.fallback import warn_fallback
 from fusedformer.kernels.runtime.torch_compat import builtin_sdpa
 from fusedformer.transformer.fused.guard import Guard, original_class
 from fusedformer.transformer.modules.sharded import on_shards, splits_heads
 from fusedformer.transformer.swap.plan import Plan, Rule
 from fusedformer.transformer.swap.reader.bytecode import (
+    ATTRIBUTE,
     count_products,
+    delegates_of,
     methods_of,
     names_in,
     operands_in,
 )
 from fusedformer.transformer.swap.reader.switches import switches_that_avoid
-from fusedformer.transformer.swap.rebind import find_globals
+from fusedformer.transformer.swap.rebind import find_globals, with_warning
 from fusedformer.transformer.swap.report import LeftAlone
+from fusedformer.transformer.swap.rules.libraries import PACKAGES, replacement_for
 
-_SDPA = "scaled_dot_product_attention"
+SDPA = "scaled_dot_product_attention"
+_LONGEST_PATH = 4  # torch.nn.attention.flex_attention.flex_attention
 
 
-def _is_sdpa(value: object) -> bool:
+def is_sdpa(value: object) -> bool:
     """PyTorch's function, or our drop-in, which users may install in its place."""
     return value is builtin_sdpa() or value is scaled_dot_product_attention
 
 
 def require_stock_sdpa(guard: Guard) -> None:
     """Rely on `F.scaled_dot_product_attention` meaning what it does in PyTorch."""
-    if not _is_sdpa(guard.keep(F, _SDPA)):
-        raise LeftAlone(f"`F.{_SDPA}` has been patched")
+    if not is_sdpa(guard.keep(F, SDPA)):
+        raise LeftAlone(f"`F.{SDPA}` has been patched")
 
 
-def _redirected(backend: Backend) -> Callable[..., Tensor]:
+def redirected(backend: Backend) -> Callable[..., Tensor]:
+    """What a swapped module calls in place of PyTorch's function."""
+
     def attend(
         query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any
     ) -> Tensor:
@@ -55,57 +59,84 @@ def _redirected(backend: Backend) -> Callable[..., Tensor]:
     return attend
 
 
-def _patched(*args: Any, **kwargs: Any) -> Tensor:
-    if any(isinstance(x, Tensor) and uses_kernels(x) for x in (*args, *kwargs.values())):
-        warn_fallback(f"`F.{_SDPA}` has been patched")
-    return F.scaled_dot_product_attention(*args, **kwargs)
+def _replacement(value: Any, backend: Backend) -> Callable[..., Any] | None:
+    if is_sdpa(value):
+        return redirected(backend)
+    if value is F.scaled_dot_product_attention:
+        return with_warning(value, f"`F.{SDPA}` has been patched")
+    return replacement_for(value, backend)
 
 
-def _view_of(real: ModuleType, **replaced: object) -> ModuleType:
-    """A module that is `real` in all but the replaced attributes."""
-    view = ModuleType(f"{__name__}.{real.__name__}")
-    vars(view).update(replaced, __getattr__=functools.partial(getattr, real))
+def _members(function: FunctionType, value: Any) -> dict[str, Any]:
+    """If `value` is a module of an attention library, its members that `function` names."""
+    if not isinstance(value, ModuleType) or value.__name__.partition(".")[0] not in PACKAGES:
+        return {}
+    names = operands_in(function, ATTRIBUTE) & vars(value).keys()
+    return {name: vars(value)[name] for name in sorted(names)}
+
+
+def _reached(function: FunctionType, value: Any, depth: int = _LONGEST_PATH) -> Iterator[Any]:
+    """The attention functions that `function` gets to through its global `value`."""
+    if _replacement(value, "auto") is not None:
+        yield value
+    for member in _members(function, value).values() if depth else ():
+        yield from _reached(function, member, depth - 1)
+
+
+def _view(function: FunctionType, value: Any, guard: Guard, backend: Backend, depth: int) -> Any:
+    """`value`, or a module that is like it in all but the attention functions."""
+    replaced = {
+        name: _view(function, guard.keep(value, name), guard, backend, depth - 1)
+        for name, member in _members(function, value).items()
+        if depth and any(_reached(function, member, depth - 1))
+    }
+    if not replaced:
+        return _replacement(value, backend) or value
+    view = ModuleType(f"{__name__}.{value.__name__}")
+    vars(view).update(replaced, __getattr__=functools.partial(getattr, value))
     return view
 
 
-def _leads_to_sdpa(function: FunctionType, name: str, value: Any) -> bool:
-    is_on_the_way = value is F or value is nn or value is torch
-    return _is_sdpa(value) or (is_on_the_way and _SDPA in operands_in(function, "LOAD_(ATTR|METH)"))
+def rebindable_calls(cls: type[nn.Module]) -> list[Any]:
+    """The attention functions that the code of `cls` finds among its globals."""
+    found = find_globals(cls, lambda function, _, value: any(_reached(function, value)))
+    for function, _, _ in found:
+        if any("torch" in name for name in operands_in(function, "IMPORT_NAME")):
+            raise LeftAlone(f"`{function.__name__}` imports torch locally; import it at the top")
+    return list(dict.fromkeys(f for caller, _, value in found for f in _reached(caller, value)))
+
+
+def require_call(module: nn.Module, functions: list[Any]) -> list[str]:
+    """The names of those of `functions` that the module's settings do not lead past."""
+    switches = {f.__name__: switches_that_avoid(module, f) for f in functions}
+    if all(switches.values()):
+        settings = dict.fromkeys(each for found in switches.values() for each in found or ())
+        raise LeftAlone(f"it does not call {' or '.join(switches)} while {' and '.join(settings)}")
+    return [name for name, found in switches.items() if not found]
 
 
 class CallerRule(Rule):
-    """The class's own code, in which torch's function is ours."""
+    """The class's own code, in which the attention functions are ours."""
 
     name, part = "sdpa", "attention"
 
     def examine(self, module: nn.Module, plan: Plan) -> str | None:
         cls = original_class(module)
-        if (module, "attention") in plan.reasons or not plan.once((self, cls), lambda: _calls(cls)):
+        if (module, "attention") in plan.reasons:
             return None
-        require_stock_sdpa(Guard())
-        if switches := switches_that_avoid(module, F.scaled_dot_product_attention):
-            raise LeftAlone(f"it does not call {_SDPA} while {' and '.join(switches)}")
-        return f"attention (its {_SDPA} call)"
+        functions = plan.once((self, cls), lambda: rebindable_calls(cls))
+        if functions and delegates_of(cls):  # Its other methods only try a library out.
+            functions = [f for f in functions if switches_that_avoid(module, f) is not None]
+        if not functions:
+            return None
+        if F.scaled_dot_product_attention in functions:
+            require_stock_sdpa(Guard())
+        return f"attention (its {' or '.join(require_call(module, functions))} call)"
 
     def substitute(
         self, function: FunctionType, name: str, value: Any, guard: Guard, backend: Backend
     ) -> Any:
-        if not _leads_to_sdpa(function, name, value):
-            return value
-        if _is_sdpa(value):
-            return _redirected(backend)
-        attend = _redirected(backend) if _is_sdpa(guard.keep(F, _SDPA)) else _patched
-        functional = _view_of(F, scaled_dot_product_attention=attend)
-        layers = _view_of(nn, functional=functional)
-        return {F: functional, nn: layers, torch: _view_of(torch, nn=layers)}[value]
-
-
-def _calls(cls: type[nn.Module]) -> bool:
-    callers = [function for function, _, _ in find_globals(cls, _leads_to_sdpa)]
-    for function in callers:
-        if any("torch" in name for name in operands_in(function, "IMPORT_NAME")):
-            raise LeftAlone(f"`{function.__name__}` imports torch locally; import it at the top")
-    return bool(callers)
+        return _view(function, value, guard, backend, _LONGEST_PATH)
 
 
 class OtherAttentionRule(Rule):
@@ -115,23 +146,18 @@ class OtherAttentionRule(Rule):
 
     def examine(self, module: nn.Module, plan: Plan) -> None:
         cls = original_class(module)
-        reason = plan.once((self, cls), lambda: _why_out_of_reach(cls))
-        if any(map(_is_sdpa, vars(module).values())):
-            reason = f"it keeps {_SDPA} in an attribute; call it as F.{_SDPA}"
-        if reason and not any(plan.is_settled(each, "attention") for each in module.modules()):
-            raise LeftAlone(reason)
+        if not plan.once((self, cls), lambda: _resembles_attention(cls)):
+            return
+        if not any(plan.is_settled(each, "attention") for each in module.modules()):
+            raise LeftAlone(f"no call of F.{SDPA} was found in its own code")
 
 
-def _why_out_of_reach(cls: type[nn.Module]) -> str | None:
+def _resembles_attention(cls: type[nn.Module]) -> bool:
     forwards = [vars(base).get("forward") for base in cls.__mro__]
     functions = [*methods_of(cls).values(), *(f for f in forwards if isinstance(f, FunctionType))]
     functions = [
         f for f in functions if not str(f.__module__).startswith(("torch.", "transformers.gen"))
     ]
     names = {name for function in functions for name in names_in(function)}
-    if _SDPA in names:
-        return f"its {_SDPA} call cannot be redirected: it is in a parent's method, or not torch's"
-    named = re.search("(Attention|Attn)(?![a-z])", cls.__name__)
-    if named or ("softmax" in names and sum(map(count_products, functions)) >= 2):
-        return f"no call of F.{_SDPA} was found in its own code"
-    return None
+    by_hand = "softmax" in names and sum(map(count_products, functions)) >= 2
+    return SDPA in names or by_hand or bool(re.search("(Attention|Attn)(?![a-z])", cls.__name__))

@@ -138,6 +138,14 @@ class Importing(nn.Module):
         return functional.scaled_dot_product_attention(x, x, x)
 
 
+@pytest.mark.parametrize("cls", [Counting, InParent, Stored, Importing])
+def test_calls_beyond_the_globals_are_reached(cls, device, launches):
+    original, swapped, _ = twins(cls(), strict=True)
+    x, calls = torch.randn(1, 2, 5, 8, device=device), CALLS
+    assert_same(swapped(x), original(x))
+    assert len(launches) == 1 and calls + 2 * (cls is Counting) == CALLS
+
+
 class ByHand(nn.Module):
     def forward(self, x):
         return (x @ x.mT).softmax(-1) @ x
@@ -152,10 +160,6 @@ def without_flash():
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (Counting, "writes global"),
-        (InParent, "parent's method"),
-        (Stored, "in an attribute"),
-        (Importing, "cannot be redirected"),
         (ByHand, "its own code"),
         (without_flash, "`flash` is False"),
     ],
@@ -175,7 +179,7 @@ class Switches(nn.Module):
         self.use_flash_attn, self.config = use_flash_attn, types.SimpleNamespace(kernel=kernel)
 
     def attend(self, x):
-        if self.config.kernel in ("xformers", "sage") or CALLS:
+        if self.config.kernel in ("xformers", "sage") or CAUSAL:
             return other_library(x, x, x)
         return helper(x)
 
