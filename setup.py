@@ -6,7 +6,7 @@ FOLDERS = ("kernels", "transformer", "benchmarks")
 
 found = find_namespace_packages(
     include=[pattern for folder in FOLDERS for pattern in (folder, f"{folder}.*")],
-    exclude=["*.__pycache__", "benchmarks.results*", "benchmarks.pytest_suite*"],
+    exclude=["*.__pycache__", "benchmarks.results*", "benchmarks.test_speed*"],
 )
 setup(
     packages=["fusedformer", "fusedformer.cli", *(f"fusedformer.{name}" for name in found)],

@@ -4,19 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import nn
-
 from fusedformer.benchmarks.cases import suite as catalogue
-from fusedformer.benchmarks.core.device import Call, Device, current_device
+from fusedformer.benchmarks.core.device import current_device
 from fusedformer.benchmarks.core.records import BenchRun, CaseResult
-from fusedformer.benchmarks.profile.targets import load
 from fusedformer.benchmarks.report import tables
 from fusedformer.benchmarks.report.document import plain_text
 from fusedformer.benchmarks.report.files import write_reports
 from fusedformer.benchmarks.run import session
-from fusedformer.benchmarks.run.from_model import plan_for
+from fusedformer.benchmarks.run.from_model import ModelSource
 from fusedformer.benchmarks.run.runner import Limits
-from fusedformer.benchmarks.run.trial import Peer, is_small
+from fusedformer.benchmarks.run.trial import Peer
 
 
 @dataclass(frozen=True)
@@ -39,12 +36,14 @@ class BenchReport:
         details = [tables.details(self.run, result) for result in timed]
         return plain_text([*details, *tables.summary(self.run)])
 
+    __repr__ = __str__
+
 
 def bench(
     *families: str,
     peers: Sequence[Peer] | Mapping[str, Peer] = (),
     shape: Mapping[str, int | str] | None = None,
-    from_model: str | tuple[nn.Module, Call] | None = None,
+    from_model: ModelSource | None = None,
     suite: catalogue.Suite = "standard",
     seed: int = 0,
     dry_run: bool = False,
@@ -57,7 +56,8 @@ def bench(
         peers: Your own functions for the same work, or `"file.py:function"`. A dict names them.
         shape: Your own sizes and options, as in `{"length": 777, "dtype": "fp16"}`.
         from_model: Take the cases from the calls of `(model, step)`, or of a model that is named
-            as for `fusedformer check`. Any `families` then choose among them.
+            as for `fusedformer check`, with its batch, length and dtype in `shape`. Any
+            `families` then choose among the cases.
         suite: `"quick"` leaves out what needs `torch.compile`; `"full"` sweeps the sizes.
         seed: Draws the data and the odd sizes.
         dry_run: Go through the peers and the timing at tiny sizes, also without a GPU.
@@ -68,31 +68,22 @@ def bench(
     if suite not in ("quick", "standard", "full"):
         raise ValueError(f"Expected suite to be quick, standard or full, got {suite!r}.")
     device, named = current_device(), _by_name(peers)
-    kind = session.kind_of_run(device, dry_run)
-    chosen, _ = catalogue.runnable(catalogue.select(families))
-    if from_model is None:
-        tiny, changes = is_small(kind, device), dict(shape or {})
-        plan = catalogue.plan(chosen, suite, seed=seed, tiny=tiny, changes=changes)
-    elif shape:
-        raise ValueError("from_model takes the shapes from the model. Leave out shape.")
-    else:
-        plan = plan_for(*_model_and_step(from_model, device), chosen)
-    run = session.begin(device, kind, plan, seed=seed, brief=suite == "quick", peers=list(named))
+    run = session.begin(
+        device,
+        families,
+        suite,
+        dict(shape or {}),
+        from_model=from_model,
+        dry_run=dry_run,
+        seed=seed,
+        peers=list(named),
+    )
     path = session.destination(run, Path(output)) if output else None
     session.start(run, named, path)
     list(session.carry_out(run, device, Limits(), named, path))
     if path:
         write_reports(run, path)
     return BenchReport(run)
-
-
-def _model_and_step(given: object, device: Device) -> tuple[nn.Module, Call]:
-    match given:
-        case str():
-            return load(given, device)
-        case (nn.Module() as model, step) if callable(step):
-            return model, step
-    raise TypeError(f"Expected from_model to be (model, step), got {type(given).__name__}.")
 
 
 def _by_name(peers: Sequence[Peer] | Mapping[str, Peer]) -> dict[str, Peer]:

@@ -18,6 +18,7 @@ from fusedformer.benchmarks.cases import (
 )
 from fusedformer.benchmarks.core.records import DTYPES, Case, Options
 from fusedformer.benchmarks.core.spec import Family, Workload
+from fusedformer.kernels.runtime.launch import Launch
 
 Suite = Literal["quick", "standard", "full"]
 
@@ -91,23 +92,27 @@ def plan(
 
 def users_case(family: Family, changes: Options) -> Case:
     """Raises now, and not in a worker, what the family or our op has to say about the shape."""
-    from fusedformer.kernels.offline.compiler import dry_run
-
     for name, value in changes.items():
         _check_option(family, name, value)
     case = dataclasses.replace(family.case(changes), origin="user")
-    workload = family.build(case, META)
-    if not workload.whole_model:
-        with dry_run():
-            workload.start(workload.candidates[0], "forward")()
+    launches_of(case)
     return case
 
 
-def changes_from(shape: str, dtype: str | None, families: Sequence[str] | None) -> Options:
-    """The options in a `--shape` such as `length=777,head_dim=96`, and in a `--dtype`."""
-    if (shape or dtype) and not families:
-        raise ValueError("--shape and --dtype need a family, as in `long --shape length=777`.")
-    options: Options = {"dtype": dtype} if dtype else {}
+def launches_of(case: Case) -> list[Launch]:
+    """What our op would launch, found without running it. Nothing for a whole model."""
+    from fusedformer.kernels.offline.compiler import dry_run
+
+    workload = FAMILIES[case.family].build(case, META)
+    with dry_run() as launches:
+        if not workload.whole_model:
+            workload.start(workload.candidates[0], workload.last_stage)()
+    return launches
+
+
+def changes_from(shape: str, **given: int | str | None) -> Options:
+    """The options in a `--shape` such as `length=777,head_dim=96`, and those `given` apart."""
+    options: Options = {name: value for name, value in given.items() if value}
     for item in shape.replace(",", " ").split():
         name, equals, value = item.partition("=")
         if not (name and equals and value):

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from fusedformer.benchmarks.check.budget import require_within
 from fusedformer.benchmarks.check.judging import Comparison, first_unrepeated
 from fusedformer.benchmarks.check.recording import Results
 from fusedformer.benchmarks.check.result import CheckResult
 from fusedformer.benchmarks.check.runs import Runs
-from fusedformer.benchmarks.profile.passes import evaluating
-from fusedformer.benchmarks.profile.routes import Routing
-from fusedformer.benchmarks.profile.sides import both_sides, check_arguments
+from fusedformer.benchmarks.model.interpreter import MAX_SECONDS, require_within
+from fusedformer.benchmarks.model.passes import evaluating
+from fusedformer.benchmarks.model.routes import Routing
+from fusedformer.benchmarks.model.sides import both_sides, check_arguments
 
 INTERPRETED = "The model is on the CPU, so the kernels ran in Triton's interpreter."
 
@@ -24,7 +24,7 @@ def check(
     step: Callable[[], object],
     *,
     inference: bool = False,
-    max_seconds: float = 120.0,
+    max_seconds: float = MAX_SECONDS,
     **swap_options: Any,
 ) -> CheckResult:
     """Compare the outputs and gradients of `step` before and after `swap`, with dropout off.
@@ -42,18 +42,25 @@ def check(
     """
     check_arguments("check", model, step)
     with both_sides(model, swap_options) as sides, evaluating(model, inference):
-        runs, routing = Runs(model, step, sides), Routing(model, sides.report)
+        runs, routing = Runs(model, step, sides), Routing(model, sides)
         if runs.interpreted:
             require_within(max_seconds, runs.swapped)
         before, dtype = runs.original_and_precision()
         _require_comparable(before, runs.original(), dtype)
         after = runs.swapped(routing.observe())
         exact, notes = _oracle(runs, before)
-        comparison = Comparison(before, after, exact, dtype)
-        verdicts = comparison.verdicts(before | after, runs.redrawn(dtype))
+        # A head that is fused with its loss never makes the logits.
+        has_output = any(key.kind == "output" for key in after)
+        gone = [key for key in before if key.kind == "output" and key not in after]
+        unmade = gone if sides.losses and has_output else []
+        compared = [key for key in before | after if key not in unmade]
+        verdicts = Comparison(before, after, exact, dtype).verdicts(compared, runs.redrawn(dtype))
         same = all(verdict.passed for verdict in verdicts.values())
         culprit = None if same else _first_difference(runs, dtype, sides.report.swapped)
 
+    if gone:
+        cause = "With the loss fused" if sides.losses else "After swap"
+        notes.append(f"{cause}, the step no longer returns {', '.join(key.name for key in gone)}.")
     if runs.interpreted:
         notes.append(INTERPRETED)
     if any(x.isnan().any() for x in before.values()):

@@ -5,6 +5,7 @@ operators, these can be changed without the model or `swap` taking another branc
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,21 +49,26 @@ def _run_in_float64(operator: Any, arguments: dict[str, Any]) -> Any:
     if name == "_to_copy" and in_backward() and not torch.is_grad_enabled():
         return operator(**arguments)  # Autograd insists on the dtype of the step's own inputs.
     if name in _DRAWS:  # Float64 would draw other numbers.
-        return _widened(operator(**arguments | {"dtype": torch.float32}))
+        return _cast(operator(**arguments | {"dtype": torch.float32}))
     aliased = aliased_arguments(operator)
     arguments = {
-        key: value if key in aliased else map_tensors(_widened, value)
+        key: value if key in aliased else map_tensors(_cast, value)
         for key, value in arguments.items()
     }
     if aliased:
         return operator(**arguments)
     if getattr(arguments.get("dtype"), "is_floating_point", False):
         arguments["dtype"] = torch.float64
-    return map_tensors(_widened, operator(**arguments))
+    try:
+        result = operator(**arguments)
+    except RuntimeError:  # It has no float64 kernel, like the grouped products of MoE layers.
+        in_fp32 = functools.partial(_cast, dtype=torch.float32)
+        result = operator(**{key: map_tensors(in_fp32, it) for key, it in arguments.items()})
+    return map_tensors(_cast, result)
 
 
-def _widened(x: Tensor) -> Tensor:
-    return x.double() if x.is_floating_point() else x
+def _cast(x: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    return x.to(dtype) if x.is_floating_point() else x
 
 
 @contextlib.contextmanager

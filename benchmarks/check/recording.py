@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from fusedformer.benchmarks.core.device import Call
-from fusedformer.benchmarks.profile.calls import ModuleCall, OnReturn, watch_calls
-from fusedformer.benchmarks.profile.passes import Backward, gradients_set_aside, named_tensors
+from fusedformer.benchmarks.model.calls import ModuleCall, OnReturn, watch_calls
+from fusedformer.benchmarks.model.passes import Backward, gradients_set_aside, named_tensors
 
-_MOST_ELEMENTS = 2**18  # Of a tensor between modules. Those of a real batch would fill the memory.
+# Larger tensors are sampled. Each run's results are kept, and would fill the host's memory.
+_MOST_OF_A_RESULT, _MOST_BETWEEN_MODULES = 2**20, 2**18
 
 
 class Key(NamedTuple):
@@ -50,7 +52,7 @@ class _Recorder:
         with watch_calls(self._model, self._on_call) if inside else contextlib.nullcontext():
             result = step()
         outputs = dict(named_tensors(result))
-        self.results |= {Key("output", name): _copy(x) for name, x in outputs.items()}
+        self.results |= {Key("output", name): _sample(x) for name, x in outputs.items()}
 
         inputs = list(_leaves(list(outputs.values())) - set(self._model.parameters()))
         self._cleanup.enter_context(gradients_set_aside(inputs))
@@ -63,21 +65,23 @@ class _Recorder:
         prefix = f"{call.name} call {self._calls[call.name]}"
         inputs = dict(named_tensors([call.args, call.kwargs], f"{prefix} input"))
         for name, x in inputs.items():
-            self.results[Key("output", name, _parent(call.name))] = _sample(x)
+            self.results[Key("output", name, _parent(call.name))] = _sample(
+                x, _MOST_BETWEEN_MODULES
+            )
 
         def on_return(result: object) -> None:
             for name, x in named_tensors(result, f"{prefix} output"):
-                self.results[Key("output", name, call.name)] = _sample(x)
+                self.results[Key("output", name, call.name)] = _sample(x, _MOST_BETWEEN_MODULES)
             # Hooked last, so that of the modules that share an input, the innermost comes first.
             for name, x in inputs.items():
-                self._keep_gradient(x, Key("gradient", name, call.name), sampled=True)
+                self._keep_gradient(x, Key("gradient", name, call.name), _MOST_BETWEEN_MODULES)
 
         return on_return
 
-    def _keep_gradient(self, x: Tensor, key: Key, sampled: bool = False) -> None:
+    def _keep_gradient(self, x: Tensor, key: Key, most: int = _MOST_OF_A_RESULT) -> None:
         def keep(gradient: Tensor | None) -> None:
             if gradient is not None:
-                copy = _sample(gradient) if sampled else _copy(gradient)
+                copy = _sample(gradient, most)
                 self.results[key] = self.results[key] + copy if key in self.results else copy
 
         if x.requires_grad:
@@ -88,17 +92,15 @@ def _parent(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _dense(x: Tensor) -> Tensor:
-    return torch.nested.to_padded_tensor(x, 0.0) if x.is_nested else x.detach().to_dense()
-
-
-def _copy(x: Tensor) -> Tensor:
-    return _dense(x).to("cpu", copy=True)
-
-
-def _sample(x: Tensor) -> Tensor:
-    stride = (x.numel() // _MOST_ELEMENTS) | 1  # Odd, so that it visits every channel.
-    return _copy(_dense(x).flatten()[::stride])
+def _sample(x: Tensor, most: int = _MOST_OF_A_RESULT) -> Tensor:
+    """A copy on the CPU, of `x` or of evenly spaced elements in all its channels."""
+    x = (torch.nested.to_padded_tensor(x, 0.0) if x.is_nested else x.to_dense()).detach()
+    if x.numel() > most:
+        stride = math.ceil(x.numel() / most)
+        while math.gcd(stride, x.numel()) > 1:
+            stride += 1
+        x = x.flatten()[::stride]
+    return x.to("cpu", copy=True)
 
 
 def _leaves(outputs: list[Tensor]) -> set[Tensor]:

@@ -1,10 +1,10 @@
 """What `check` found, as data and as a report."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass
 
-from fusedformer.benchmarks.profile.routes import ModuleRoute, routes_table, skipped_table
+from fusedformer.benchmarks.core.spec import share_used
+from fusedformer.benchmarks.model.routes import ModuleRoute, routes_table, skipped_table
 from fusedformer.benchmarks.report.document import Cell, Part, Table, plain_text
 from fusedformer.kernels.accuracy import Verdict
 from fusedformer.transformer.swap.api import SwapReport
@@ -54,7 +54,7 @@ class CheckResult:
             caption=f"Outputs compared: {len(self.outputs)}. Gradients: {len(self.gradients)}.",
         )
         for verdicts in (self.outputs, self.gradients):
-            for verdict in sorted(verdicts, key=_share_used, reverse=True)[:_ROWS]:
+            for verdict in sorted(verdicts, key=share_used, reverse=True)[:_ROWS]:
                 outcome = Cell("same", "good") if verdict.passed else Cell("DIFFERS", "bad")
                 numbers = f"{verdict.error:.2e}", f"{verdict.allowed:.2e}"
                 table.rows.append([verdict.name, *numbers, outcome])
@@ -84,9 +84,3 @@ class CheckResult:
             compared = "outputs and gradients" if self.gradients else "outputs"
             lines.append(f"OK: the {compared} are the same after swap, up to rounding.")
         return lines
-
-
-def _share_used(verdict: Verdict) -> float:
-    if verdict.allowed == 0 or math.isnan(verdict.error):
-        return 0.0 if verdict.passed else math.inf
-    return verdict.error / verdict.allowed

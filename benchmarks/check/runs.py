@@ -1,18 +1,20 @@
 """The runs of a step that a check compares. Each starts from the same state, without dropout."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fusedformer.benchmarks.check.operators import dropout_off, dtypes_used, in_float64
 from fusedformer.benchmarks.check.recording import Results, record
-from fusedformer.benchmarks.check.state import State, replace_tensors
 from fusedformer.benchmarks.core.device import Call
-from fusedformer.benchmarks.profile.passes import Backward, eagerly
-from fusedformer.benchmarks.profile.sides import Sides, gpu_of
+from fusedformer.benchmarks.model.interpreter import interpreting
+from fusedformer.benchmarks.model.passes import Backward, eagerly
+from fusedformer.benchmarks.model.sides import Sides, gpu_of
+from fusedformer.benchmarks.model.state import State, widen_to_float64
 from fusedformer.kernels.offline import interpret
 from fusedformer.kernels.runtime.fallback import FallbackWarning
 
@@ -42,29 +44,30 @@ class Runs:
     def swapped(
         self, observer: contextlib.AbstractContextManager[object], inside: bool = False
     ) -> Results:
-        with self._on_side(self._sides.after), interpret(self.interpreted), observer:
+        interpreter = interpreting(self.interpreted)
+        with self._on_side(self._sides.after), interpreter, observer:
             return self._record(inside)
 
     def exact(self, inside: bool = False) -> Results:
         """The original in float64."""
         with self._on_side(self._sides.before), warnings.catch_warnings():
             warnings.simplefilter("ignore", FallbackWarning)
-            tensors = [*self._model.parameters(), *self._model.buffers()]
-            replace_tensors(self._model, tensors, lambda x: x.to(torch.float64, copy=True))
+            widen_to_float64(self._model)
             with in_float64():
                 return self._record(inside)
 
     def redrawn(self, dtype: torch.dtype, inside: bool = False) -> Iterator[Results]:
         """The original, with weights that are off by as much as rounding to `dtype` makes them."""
-        generator, most = torch.Generator().manual_seed(0), torch.finfo(dtype).eps / 2
-
-        def rounded_anew(x: Tensor) -> Tensor:
-            noise = torch.empty(x.shape).uniform_(-most, most, generator=generator).to(x.device)
-            return (x.double() * (1 + noise.double())).to(x.dtype)
+        generator = functools.cache(lambda device: torch.Generator(device).manual_seed(0))
+        most = torch.finfo(dtype).eps / 2
 
         for _ in range(_REDRAWS):
             with self._on_side(self._sides.before):
-                replace_tensors(self._model, self._model.parameters(), rounded_anew)
+                for x in (weight.data for weight in self._model.parameters()):
+                    if x.is_floating_point():
+                        noise = torch.empty(x.shape, device=x.device)
+                        noise.uniform_(-most, most, generator=generator(x.device))
+                        x.copy_(x + x * noise)
                 results = self._record(inside)
             yield results
 

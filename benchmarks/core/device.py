@@ -68,7 +68,6 @@ class Device:
 
     def release(self) -> None:
         """Hand unused memory back, for the other workers."""
-        gc.collect()
 
     def memory_bytes(self) -> int | None:
         return None
@@ -147,7 +146,7 @@ class Gpu(Device):
         return torch.cuda.memory_allocated() + idle_in_graphs
 
     def release(self) -> None:
-        super().release()
+        gc.collect()
         torch.cuda.empty_cache()
 
     def memory_bytes(self) -> int | None:

@@ -194,5 +194,12 @@ class BenchRun:
         return sorted(self.results, key=lambda result: order.get(result.case.key, len(order)))
 
     @property
+    def idle_peers(self) -> list[str]:
+        """The user's functions that refused every case, and so were never checked."""
+        rows = [row for result in self.results for row in result.measurements]
+        tried = {row.candidate for row in rows if row.status != "refused"}
+        return [peer for peer in self.peers if rows and not self.pending and peer not in tried]
+
+    @property
     def has_problems(self) -> bool:
-        return any(result.problems for result in self.results)
+        return any(result.problems for result in self.results) or bool(self.idle_peers)

@@ -41,12 +41,15 @@ class Accuracy:
 
     @staticmethod
     def worst(verdicts: Sequence[Verdict]) -> "Accuracy":
-        shares = {
-            verdict: math.inf if math.isnan(verdict.error) else verdict.error / verdict.allowed
-            for verdict in verdicts
-        }
-        worst = max(shares, key=shares.__getitem__)
-        return Accuracy(shares[worst], "" if worst.passed else f"{worst}.")
+        worst = max(verdicts, key=share_used)
+        return Accuracy(share_used(worst), "" if worst.passed else f"{worst}.")
+
+
+def share_used(verdict: Verdict) -> float:
+    """The error as a share of what the accuracy rule allows."""
+    if verdict.allowed == 0 or math.isnan(verdict.error):
+        return 0.0 if verdict.passed else math.inf
+    return verdict.error / verdict.allowed
 
 
 @dataclass(frozen=True)

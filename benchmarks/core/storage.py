@@ -1,11 +1,21 @@
 """The results file: a `BenchRun` as JSON."""
 
+import contextlib
 import dataclasses
 import json
 from pathlib import Path
 from typing import Any
 
-from fusedformer.benchmarks.core.records import BenchRun
+from fusedformer.benchmarks.core.records import (
+    BenchRun,
+    Case,
+    CaseResult,
+    Ceilings,
+    Measurement,
+    Target,
+    Timing,
+    Work,
+)
 from fusedformer.kernels.runtime.files import write_atomically
 
 FORMAT_VERSION = 2
@@ -47,16 +57,7 @@ def save(run: BenchRun, path: Path) -> None:
 
 def load(path: Path) -> BenchRun:
     try:
-        import pydantic  # Only here, so that a new run starts from a bare checkout without it.
-    except ImportError as error:
-        raise ValueError(f"Reading {path} needs `pip install pydantic`.") from error
-
-    try:
-        document = _in_this_format(json.loads(path.read_bytes()))
-        return pydantic.TypeAdapter(BenchRun).validate_json(json.dumps(document))
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        reason = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        return _decode(json.dumps(_in_this_format(json.loads(path.read_bytes()))))
     except KeyError as error:
         reason = f"{error} is missing"
     except (ValueError, TypeError, AttributeError) as error:
@@ -65,6 +66,31 @@ def load(path: Path) -> BenchRun:
         f"{path} is not a readable results file ({reason}). "
         "Give a .json file written by `fusedformer bench`."
     )
+
+
+def _decode(text: str) -> BenchRun:
+    try:
+        import pydantic
+    except ImportError:  # A bare checkout must be able to resume. Then the types go unchecked.
+        return BenchRun(**{name: _as_records(value) for name, value in json.loads(text).items()})
+    try:
+        return pydantic.TypeAdapter(BenchRun).validate_json(text)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+
+
+def _as_records(value: Any) -> Any:
+    """Each JSON object becomes the record that takes its keys, if there is one."""
+    if isinstance(value, list):
+        return [_as_records(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    fields = {name: _as_records(item) for name, item in value.items()}
+    for record in (Case, CaseResult, Ceilings, Measurement, Target, Timing, Work):
+        with contextlib.suppress(TypeError):
+            return record(**fields) if fields else fields
+    return fields
 
 
 def _in_this_format(document: Any) -> Any:

@@ -10,18 +10,18 @@ import torch
 from torch import nn
 
 from fusedformer.benchmarks.core import timing
-from fusedformer.benchmarks.core.device import Call, Cpu, Device, Gpu
-from fusedformer.benchmarks.profile.files import free_paths
-from fusedformer.benchmarks.profile.passes import (
+from fusedformer.benchmarks.core.device import Call, Cpu, Device, device_for
+from fusedformer.benchmarks.model.passes import (
     Backward,
     evaluating,
     gradients_set_aside,
     with_backward,
 )
+from fusedformer.benchmarks.model.routes import Routing
+from fusedformer.benchmarks.model.sides import both_sides, check_arguments, gpu_of
+from fusedformer.benchmarks.profile.files import free_paths
 from fusedformer.benchmarks.profile.record import module_ranges
 from fusedformer.benchmarks.profile.result import Profile
-from fusedformer.benchmarks.profile.routes import Routing
-from fusedformer.benchmarks.profile.sides import both_sides, check_arguments, gpu_of
 from fusedformer.benchmarks.profile.step import StepProfile, profile_step
 from fusedformer.benchmarks.report.document import web_page
 from fusedformer.kernels.runtime.files import check_writable, write_atomically
@@ -74,7 +74,7 @@ def profile(
         evaluating(model, inference),
         gradients_set_aside(list(model.parameters())),
     ):
-        device = Gpu() if gpu else Cpu()
+        device = device_for(gpu or Cpu.torch_device)
         backward, ranges = Backward(), functools.partial(module_ranges, model)
         eager = with_backward(model, step, backward)
         columns = [_Column(sides.before, eager, ranges), _Column(sides.after, eager, ranges)]
@@ -82,7 +82,7 @@ def profile(
             compiled = with_backward(model, torch.compile(step), backward)
             columns += [_Column(sides.before, compiled), _Column(sides.after, compiled)]
         steps = _measure(columns, device, traces)
-        routing = Routing(model, sides.report)
+        routing = Routing(model, sides)
         if gpu:
             sides.after()
             with routing.observe():

@@ -14,9 +14,9 @@ from torch import nn
 
 from fusedformer.benchmarks.core.device import Call, Device
 from fusedformer.benchmarks.core.launches import fused_kernel_names
+from fusedformer.benchmarks.model.passes import evaluating, with_backward
+from fusedformer.benchmarks.model.sides import both_sides
 from fusedformer.benchmarks.profile.files import free_paths
-from fusedformer.benchmarks.profile.passes import evaluating, with_backward
-from fusedformer.benchmarks.profile.sides import both_sides
 
 
 def run_ncu(arguments: list[str], kernel: str, folder: Path) -> Path:

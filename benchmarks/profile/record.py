@@ -9,7 +9,7 @@ from torch.autograd.profiler import record_function
 from torch.profiler import ProfilerActivity, profile
 
 from fusedformer.benchmarks.core.device import Call, Device
-from fusedformer.benchmarks.profile.calls import ModuleCall, OnReturn, watch_calls
+from fusedformer.benchmarks.model.calls import ModuleCall, OnReturn, watch_calls
 from fusedformer.benchmarks.profile.trace import MODULE, ROOT, STEP, Trace
 from fusedformer.kernels.runtime.files import write_atomically
 from fusedformer.transformer.swap.report import name_pattern

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from fusedformer.benchmarks.core.speedup import Speedup
+from fusedformer.benchmarks.model.routes import ModuleRoute, routes_table, skipped_table
 from fusedformer.benchmarks.profile import breakdown
-from fusedformer.benchmarks.profile.routes import ModuleRoute, routes_table, skipped_table
 from fusedformer.benchmarks.profile.step import StepProfile
-from fusedformer.benchmarks.profile.verdict import Speedup
 from fusedformer.benchmarks.report import units
 from fusedformer.benchmarks.report.document import Part, Table, plain_text
 from fusedformer.transformer.swap.api import SwapReport
@@ -41,7 +41,7 @@ class Profile:
     @property
     def speedup(self) -> Speedup | None:
         """Of after over before; `None` on a simulated GPU."""
-        return None if self.simulated else Speedup.between(self.before, self.after)
+        return None if self.simulated else Speedup.between(self.before.wall, self.after.wall)
 
     @property
     def verdict(self) -> list[str]:
@@ -50,9 +50,9 @@ class Profile:
         if not self.simulated:
             lines = [f"After swap{'' if self.on_gpu else ', on the CPU'}: {self.speedup}."]
             if self.compiled:
-                alone, both = self.compiled
+                alone, both = (step.wall for step in self.compiled)
                 lines += [
-                    f"swap in place of torch.compile: {Speedup.between(alone, self.after)}.",
+                    f"swap in place of torch.compile: {Speedup.between(alone, self.after.wall)}.",
                     f"swap added to torch.compile: {Speedup.between(alone, both)}.",
                 ]
         before, after = self.before.peak_bytes, self.after.peak_bytes
@@ -93,7 +93,7 @@ class Profile:
         time = "simulated wall time" if self.simulated else "wall time"
         facts: dict[str, Callable[[StepProfile], str]] = {
             time: lambda step: units.seconds(step.seconds),
-            "spread": lambda step: "" if self.simulated else units.share(step.spread),
+            "spread": lambda step: "" if self.simulated else units.share(step.wall.spread),
             "launches": lambda step: units.count(step.launches),
             "host syncs": lambda step: units.count(step.host_syncs),
             "GPU idle": lambda step: units.share(step.idle_share),

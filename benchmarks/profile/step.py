@@ -33,10 +33,8 @@ class Total:
 class StepProfile:
     """One step. Without a GPU, operators take the place of kernels and the last four are `None`."""
 
-    seconds: float
-    """The median wall time, measured with the profiler off."""
-    spread: float
-    """The interquartile range of the samples, as a share of their median."""
+    wall: Timing
+    """Measured with the profiler off."""
     kernels: dict[str, Total]
     """By name, the costliest first."""
     modules: dict[str, tuple[float, float]]
@@ -47,6 +45,10 @@ class StepProfile:
     host_syncs: int | None
     idle_share: float | None
     peak_bytes: int | None
+
+    @property
+    def seconds(self) -> float:
+        return self.wall.median
 
     @property
     def bound(self) -> str:
@@ -76,8 +78,7 @@ def profile_step(
     activities = trace.kernels() if device.is_gpu else trace.operators()
     seen = device.is_gpu and bool(activities)
     return StepProfile(
-        timing.median,
-        timing.spread,
+        timing,
         _by_name(activities),
         _by_module(activities),
         frozenset(fused),

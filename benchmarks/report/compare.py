@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fusedformer.benchmarks.core.records import BenchRun, CaseResult, Measurement
+from fusedformer.benchmarks.core.speedup import Speedup
 from fusedformer.benchmarks.core.standings import STAGE_NAMES
 from fusedformer.benchmarks.report import units
 from fusedformer.benchmarks.report.document import Cell, Part, Table, Tone
@@ -31,20 +32,19 @@ class Change:
 
 
 def changes(before: BenchRun, after: BenchRun, threshold: float) -> list[Change]:
-    """Ours first, the worst first. A change must exceed `threshold` and both spreads together."""
-    for order, run in (("first", before), ("second", after)):
-        if run.kind != "measurement":
-            raise ValueError(
-                f"The {order} run is a {run.kind}, whose times say nothing about the kernels. "
-                "Give two runs that were measured on a GPU."
-            )
+    """Ours first, the worst first. A change must exceed `threshold` and both spreads together.
+
+    Unless both runs are measurements, only what broke or was mended is a change.
+    """
+    least = threshold if _measured(before, after) else math.inf
     old = {result.case.key: result for result in before.results}
     pairs = [(old[new.case.key], new) for new in after.results if new.case.key in old]
     if not pairs:
         raise ValueError(
-            "The two runs have no case in common. BenchRun the same families with the same --seed."
+            f"The two runs, a {before.kind} and a {after.kind}, have no case in common. "
+            "Run the same families with the same --seed."
         )
-    found = [change for pair in pairs for change in _case_changes(*pair, threshold)]
+    found = [change for pair in pairs for change in _case_changes(*pair, least)]
     return sorted(found, key=lambda change: (not change.ours, -change.factor))
 
 
@@ -72,7 +72,16 @@ def describe(before: BenchRun, after: BenchRun, found: list[Change]) -> list[Par
         f"Cases compared: {len(old & new)}. Changes beyond the noise: {len(found)}. "
         f"Regressions: {regressions}."
     )
-    return [*parts, table, closing]
+    if not _measured(before, after):
+        parts.append(
+            f"These are a {before.kind} and a {after.kind}. Times and memory are judged only "
+            "between two measurements on a GPU, so only the checks were compared."
+        )
+    return [*parts, *[table] * bool(table.rows or table.notes), closing]
+
+
+def _measured(*runs: BenchRun) -> bool:
+    return all(run.kind == "measurement" for run in runs)
 
 
 def _case_changes(old: CaseResult, new: CaseResult, threshold: float) -> Iterator[Change]:
@@ -101,22 +110,8 @@ def _row_changes(
         ("wall time", old.wall, new.wall, wall_threshold),
         ("host time", old.host, new.host, threshold * _WALL_FACTOR),
     ):
-        if was and now and _beyond(now.median / was.median, max(least, was.spread + now.spread)):
-            yield (
-                what,
-                units.seconds(was.median),
-                units.seconds(now.median),
-                now.median / was.median,
-            )
-    if (
-        old.peak_bytes
-        and new.peak_bytes
-        and abs(new.peak_bytes - old.peak_bytes) > _ALLOCATOR_SLACK
-    ):
-        factor = new.peak_bytes / old.peak_bytes
-        if _beyond(factor, threshold):
-            yield "peak memory", units.size(old.peak_bytes), units.size(new.peak_bytes), factor
-
-
-def _beyond(factor: float, noise: float) -> bool:
-    return max(factor, 1 / factor) > 1 + noise
+        if was and now and (slowdown := Speedup.between(now, was, least)).significant:
+            yield what, units.seconds(was.median), units.seconds(now.median), slowdown.ratio
+    held, holds = old.peak_bytes, new.peak_bytes
+    if held and holds and abs(holds - held) > max(_ALLOCATOR_SLACK, threshold * min(held, holds)):
+        yield "peak memory", units.size(held), units.size(holds), holds / held

@@ -109,7 +109,7 @@ def _fitted(table: Table, width: int) -> RichTable:
 def plain_text(parts: Iterable[Part]) -> str:
     text = io.StringIO()
     show(Console(file=text, width=120, color_system=None, force_jupyter=False), parts)
-    return text.getvalue()
+    return "\n".join(line.rstrip() for line in text.getvalue().strip("\n").splitlines())
 
 
 def markdown(title: str, parts: Iterable[Part]) -> str:

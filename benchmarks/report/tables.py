@@ -103,7 +103,8 @@ def problems(run: BenchRun) -> list[Part]:
     rows = [(result, problem) for result in run.results for problem in result.problems]
     table = Table("Failures", ["case", "what went wrong"])
     table.rows += [[heading(result.case), Cell(problem, "bad")] for result, problem in rows]
-    return [table] if rows else []
+    table.rows += [["all", Cell(f"{peer} refused every case.", "bad")] for peer in run.idle_peers]
+    return [table] if table.rows else []
 
 
 def summary(run: BenchRun) -> list[Part]:

@@ -1,23 +1,27 @@
 """Cases with the shapes and options of a model's own calls."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from fusedformer.benchmarks.cases.suite import FAMILIES, users_case
-from fusedformer.benchmarks.core.device import Call
+from fusedformer.benchmarks.core.device import Call, Device
 from fusedformer.benchmarks.core.records import DTYPES, Case, Options
 from fusedformer.benchmarks.core.spec import Family
-from fusedformer.benchmarks.profile.passes import eagerly
+from fusedformer.benchmarks.model.interpreter import kernels_run_by
+from fusedformer.benchmarks.model.loading import load
+from fusedformer.benchmarks.model.passes import eagerly
+from fusedformer.benchmarks.model.sides import both_sides, gpu_of
+from fusedformer.benchmarks.model.state import State
 from fusedformer.kernels.attention.heuristics import FEW_QUERIES, SHORT
 from fusedformer.kernels.offline import interpret
 from fusedformer.kernels.runtime.backend import autocast_dtype
 from fusedformer.kernels.runtime.plans.cache import observe_calls
-from fusedformer.transformer.swap.api import swap, unswap
-from fusedformer.transformer.swap.mechanism import layers_of
 
+ModelSource = str | tuple[nn.Module, Call]
+"""A model as the commands name it, or a model and its step."""
 Arguments = Mapping[str, Any]
 Shape = tuple[str, Options]
 """A family, and the changes to its defaults."""
@@ -25,19 +29,29 @@ Shape = tuple[str, Options]
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-def plan_for(model: nn.Module, step: Call, families: Sequence[Family]) -> list[Case]:
+def model_and_step(source: ModelSource, device: Device, sizes: Options) -> tuple[nn.Module, Call]:
+    takes = ("batch", "length", "dtype") if isinstance(source, str) else ()
+    if others := [name for name in sizes if name not in takes]:
+        raise ValueError(f"The shapes come from the model's calls. Leave out {', '.join(others)}.")
+    match source:
+        case str():
+            return load(source, device, **cast(Any, sizes))
+        case (nn.Module() as model, step) if callable(step):
+            return model, step
+    raise TypeError(f"Expected from_model to be (model, step), got {type(source).__name__}.")
+
+
+def plan_for(
+    model: nn.Module, step: Call, families: Sequence[Family], swap_options: Mapping[str, object]
+) -> list[Case]:
     """The cases of `families` that `step` runs once `model` is swapped. It is left as it was."""
-    on_gpu = any(x.is_cuda for x in (*model.parameters(), *model.buffers()))
-    was_swapped = any(layers_of(module) for module in model.modules())
-    try:
-        if not was_swapped:
-            swap(model)
-        # Off the GPU a swapped module calls our ops only under the interpreter.
-        with interpret(not on_gpu), eagerly():
+    on_cpu = gpu_of(model) is None
+    with both_sides(model, swap_options) as sides:
+        sides.after()
+        # Off the GPU a swapped module calls our ops only under `interpret`. They need not run.
+        skipped = kernels_run_by(lambda launch: None)
+        with State(model).preserved(), eagerly(), interpret(on_cpu), skipped:
             cases = cases_of(step)
-    finally:
-        if not was_swapped:
-            unswap(model)
     names = [family.name for family in families]
     chosen = {case.key: case for case in cases if case.family in names}
     if not chosen:
@@ -173,6 +187,7 @@ _READERS: dict[str, Callable[[Arguments], Shape]] = {
     "attention_with_lse": _attention,
     "routed_attention": _attention,
     "varlen_attention": _packed,
+    "varlen_attention_with_lse": _packed,
     "layer_norm": lambda call: _norm(call, "unbiased_std" if call["unbiased_std"] else "layer"),
     "rms_norm": lambda call: _norm(call, "rms"),
     "add_norm": _add_norm,

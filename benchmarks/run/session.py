@@ -7,11 +7,14 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from fusedformer.benchmarks.cases import suite as catalogue
 from fusedformer.benchmarks.cases.suite import FAMILIES
 from fusedformer.benchmarks.core import environment, storage, timing
 from fusedformer.benchmarks.core.device import Device
-from fusedformer.benchmarks.core.records import BenchRun, Case, CaseResult, Kind
-from fusedformer.benchmarks.profile.targets import find_function
+from fusedformer.benchmarks.core.records import BenchRun, Case, CaseResult, Kind, Options
+from fusedformer.benchmarks.model.interpreter import MAX_SECONDS, estimated_seconds
+from fusedformer.benchmarks.model.loading import find_function
+from fusedformer.benchmarks.run.from_model import ModelSource, model_and_step, plan_for
 from fusedformer.benchmarks.run.runner import Limits, run_cases
 from fusedformer.benchmarks.run.trial import Doing, Peer, TrialSpec, is_small
 from fusedformer.kernels.runtime.backend import architecture
@@ -30,17 +33,33 @@ def kind_of_run(device: Device, dry_run: bool) -> Kind:
 
 def begin(
     device: Device,
-    kind: Kind,
-    plan: list[Case],
+    families: Sequence[str],
+    suite: catalogue.Suite,
+    changes: Options,
     *,
+    from_model: ModelSource | None = None,
+    swap_options: Mapping[str, object] = {},
+    dry_run: bool = False,
     name: str = "",
     seed: int = 0,
     kernels: str | None = None,
-    brief: bool = False,
     peers: Sequence[str] = (),
 ) -> BenchRun:
+    """Plan a run. `changes` are the user's sizes: of the families, or else of `from_model`."""
+    kind = kind_of_run(device, dry_run)
+    chosen, _ = catalogue.runnable(catalogue.select(families))
+    if from_model is not None:
+        plan = plan_for(*model_and_step(from_model, device, changes), chosen, swap_options)
+    elif changes and not families:
+        raise ValueError("Your own sizes or dtype need a family, as in `long --shape length=777`.")
+    else:
+        tiny = is_small(kind, device)
+        plan = catalogue.plan(chosen, suite, seed=seed, tiny=tiny, changes=changes)
     if not plan:
         raise ValueError("The quick suite has no case of those families. Use --suite standard.")
+    for case in plan:
+        if case.origin == "user" and not device.is_gpu:
+            _require_small(case)
     if kernels == "hopper" and not (device.is_gpu and architecture(device.torch_device) == 90):
         raise ValueError(
             "--kernels hopper needs a GPU of compute capability 9.0, such as an H100; "
@@ -54,8 +73,16 @@ def begin(
         )
     command = shlex.join(["fusedformer", *sys.argv[1:]])
     started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    here = environment.describe(device)
+    here, brief = environment.describe(device), suite == "quick"
     return BenchRun(kind, name, command, started, here, plan, seed, kernels, brief, list(peers))
+
+
+def _require_small(case: Case) -> None:
+    if sum(map(estimated_seconds, catalogue.launches_of(case))) > MAX_SECONDS:
+        raise ValueError(
+            f"Without a GPU the kernels run in Triton's interpreter, and `{case.key}` would take "
+            f"it over {MAX_SECONDS:g} s. Choose smaller sizes, or run this on a GPU."
+        )
 
 
 def reopen(path: Path, device: Device) -> BenchRun:

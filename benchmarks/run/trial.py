@@ -16,8 +16,8 @@ from fusedformer.benchmarks.core.device import Call, Device
 from fusedformer.benchmarks.core.launches import count_launches, fused_kernel_names
 from fusedformer.benchmarks.core.records import Case, CaseResult, Kind, Measurement, Stage, Status
 from fusedformer.benchmarks.core.spec import NAIVE, OURS, Candidate, RefusedError
+from fusedformer.benchmarks.model.loading import find_function
 from fusedformer.benchmarks.peers.optional import refusing_unknown_options
-from fusedformer.benchmarks.profile.targets import find_function
 from fusedformer.benchmarks.run.workers import explain
 from fusedformer.kernels.offline import interpret
 from fusedformer.kernels.runtime.fallback import Route, observe_routes

@@ -1,4 +1,7 @@
-"""`pytest benchmarks`: the cases of `fusedformer bench`, through pytest-benchmark."""
+"""`pytest benchmarks`: the cases of `fusedformer bench`, through pytest-benchmark.
+
+The folder's name starts with `test`, as only then does pytest read this file in time for `--suite`.
+"""
 
 import pytest
 

@@ -10,11 +10,10 @@ from fusedformer.benchmarks.cases import suite
 from fusedformer.benchmarks.cases.attention_workloads import DROP_IN
 from fusedformer.benchmarks.core.records import Case, Stage, Timing
 from fusedformer.benchmarks.core.spec import OURS
+from fusedformer.benchmarks.core.speedup import Speedup
 from fusedformer.kernels import tiles as tables
 from fusedformer.kernels.offline.compiler import dry_run
 from fusedformer.kernels.tiles import Tiles
-
-_LEAST_GAIN = 0.02
 
 
 @dataclass(frozen=True)
@@ -59,8 +58,7 @@ class Finding:
         present = self.times.get(self.search.present)
         if fastest is None or present is None:
             return fastest
-        noise = max(_LEAST_GAIN, present.spread + self.times[fastest].spread)
-        beaten = present.median > self.times[fastest].median * (1 + noise)
+        beaten = Speedup.between(present, self.times[fastest]).significant
         return fastest if beaten else self.search.present
 
     @property

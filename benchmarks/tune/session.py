@@ -41,6 +41,8 @@ def plan(
     shipped: bool,
     dry_run: bool,
 ) -> Tuning:
+    if changes and not families:
+        raise ValueError("Your own sizes or dtype need a family, as in `long --shape length=777`.")
     device, chosen = current_device(), _tunable(families)
     kind = kind_of_run(device, dry_run)
     if kind == "checks" or not device.computes:

@@ -7,6 +7,8 @@ from typing import Annotated, Literal
 import typer
 from typer import Option
 
+from fusedformer.cli.model_options import swap_options
+
 _CASES, _RUNNING, _FILES = "Cases", "Running", "Files"
 
 
@@ -52,11 +54,14 @@ def bench(
         ),
     ] = None,
     batch: Annotated[
-        int | None, Option(min=1, help="That model's sequences.", rich_help_panel=_CASES)
+        int | None, Option(min=1, help="Sequences in the batch.", rich_help_panel=_CASES)
     ] = None,
     length: Annotated[
-        int | None, Option(min=1, help="Their tokens each.", rich_help_panel=_CASES)
+        int | None, Option(min=1, help="Tokens in a sequence.", rich_help_panel=_CASES)
     ] = None,
+    loss: Annotated[
+        bool, Option("--loss", help="Swap that model with loss=True.", rich_help_panel=_CASES)
+    ] = False,
     seed: Annotated[
         int,
         Option(min=0, max=2**32, help="Draws the data and the odd sizes.", rich_help_panel=_CASES),
@@ -116,16 +121,14 @@ def bench(
     from fusedformer.benchmarks.cases import suite as catalogue
     from fusedformer.benchmarks.core import storage
     from fusedformer.benchmarks.core.device import current_device
-    from fusedformer.benchmarks.profile.targets import load
     from fusedformer.benchmarks.report import tables
     from fusedformer.benchmarks.report.document import show, terminal
-    from fusedformer.benchmarks.run import console, runner, session, trial
-    from fusedformer.benchmarks.run.from_model import plan_for
+    from fusedformer.benchmarks.run import console, runner, session
 
     screen, chosen = terminal(), catalogue.select(families or [])
-    if (from_model and shape) or ((batch or length) and not from_model):
-        raise ValueError("A family's sizes go in --shape; --from-model's in --batch and --length.")
-    changes = {} if from_model else catalogue.changes_from(shape, dtype, families)
+    changes = catalogue.changes_from(shape, batch=batch, length=length, dtype=dtype)
+    if loss and not from_model:
+        raise ValueError("--loss says how to swap a model, so it needs --from-model.")
     if list_families:
         show(screen, [tables.families(chosen)])
         return
@@ -145,25 +148,19 @@ def bench(
         run, path = session.reopen(resume, device), resume
     else:
         suite = suite or ("standard" if families or from_model else "quick")
-        kind = session.kind_of_run(device, dry_run)
-        if from_model:
-            model, step = load(from_model, device, batch=batch, length=length, dtype=dtype)
-            plan = plan_for(model, step, chosen)
-            del model, step  # Its memory is for the benchmarks.
-        else:
-            if suite != "quick":
-                chosen, left_out = catalogue.runnable(chosen)
-                show(screen, left_out)
-            tiny = trial.is_small(kind, device)
-            plan = catalogue.plan(chosen, suite, seed=seed, tiny=tiny, changes=changes)
+        if suite != "quick" and not from_model:
+            show(screen, catalogue.runnable(chosen)[1])
         run = session.begin(
             device,
-            kind,
-            plan,
+            families or [],
+            suite,
+            changes,
+            from_model=from_model,
+            swap_options=swap_options(loss=loss),
+            dry_run=dry_run,
             name=name,
             seed=seed,
             kernels=kernels,
-            brief=suite == "quick",
             peers=list(dict.fromkeys(peer or [])),
         )
         path = session.destination(run, output)

@@ -6,26 +6,28 @@ from typing import Annotated
 
 from typer import Option
 
-from fusedformer.cli.target import (
+from fusedformer.cli.model_options import (
     Backend,
     Batch,
     Dtype,
     Inference,
     Length,
     Loss,
-    Target,
+    Model,
+    Without,
     swap_options,
 )
 
 
 def profile(
-    target: Target = "gpt",
+    model_name: Model = "gpt",
     batch: Batch = None,
     length: Length = None,
     dtype: Dtype = None,
     inference: Inference = False,
     backend: Backend = None,
     loss: Loss = False,
+    without: Without = None,
     compile: Annotated[
         bool, Option("--compile", help="Also time both sides under torch.compile.")
     ] = False,
@@ -38,22 +40,24 @@ def profile(
 ) -> None:
     """Say whether a model is faster after `swap`, and show where the time of one step goes."""
     from fusedformer.benchmarks.core.device import current_device
-    from fusedformer.benchmarks.profile import api, nsight, targets
+    from fusedformer.benchmarks.model.loading import load
+    from fusedformer.benchmarks.profile import api, nsight
     from fusedformer.benchmarks.report.document import show, terminal
 
-    console, device, options = terminal(), current_device(), swap_options(backend, loss)
+    console, device, options = terminal(), current_device(), swap_options(backend, loss, without)
     if ncu is not None:
         arguments = _as_arguments(
-            batch=batch, length=length, dtype=dtype, inference=inference, **options
+            batch=batch, length=length, dtype=dtype, inference=inference, backend=backend, loss=loss
         )
-        show(console, [f"Wrote {nsight.run_ncu([*arguments, '--', target], ncu, output)}"])
+        arguments += [f"--without={part}" for part in without or ()]
+        show(console, [f"Wrote {nsight.run_ncu([*arguments, '--', model_name], ncu, output)}"])
         return
-    model, step = targets.load(target, device, batch=batch, length=length, dtype=dtype)
+    model, step = load(model_name, device, batch=batch, length=length, dtype=dtype)
     if under_ncu:
         names = nsight.step_under_ncu(model, step, device, inference, options)
         show(console, [f"fusedformer's kernels in this step: {', '.join(names) or 'none'}"])
         return
-    name = re.sub(r"[^\w.-]+", "-", target)[-100:].strip("-.") or "profile"
+    name = re.sub(r"[^\w.-]+", "-", model_name)[-100:].strip("-.") or "profile"
     result = api.profile(
         model, step, inference=inference, compile=compile, folder=output, name=name, **options
     )

@@ -51,7 +51,7 @@ def tune(
     tuning = session.plan(
         families or [],
         suite,
-        catalogue.changes_from(shape, dtype, families),
+        catalogue.changes_from(shape, dtype=dtype),
         kernel=kernel,
         most_candidates=candidates,
         shipped=shipped,

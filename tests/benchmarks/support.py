@@ -4,7 +4,6 @@ import os
 import signal
 import time
 
-import pytest
 import torch
 
 from fusedformer.benchmarks.cases.ops import OpWorkload, check_whole
@@ -20,11 +19,8 @@ from fusedformer.benchmarks.core.records import (
     Work,
 )
 from fusedformer.benchmarks.core.spec import OURS, Candidate, Family, RefusedError, ours
-from fusedformer.benchmarks.peers.optional import is_installed
 from fusedformer.benchmarks.run import runner
 from fusedformer.kernels.norm.api import rms_norm
-
-needs_pydantic = pytest.mark.skipif(not is_installed("pydantic"), reason="reads a results file")
 
 
 def formula(x):

@@ -12,7 +12,7 @@ from fusedformer.benchmarks.cases.suite import FAMILIES
 from fusedformer.benchmarks.core import storage
 from fusedformer.benchmarks.core.device import Gpu
 from fusedformer.benchmarks.run import session
-from tests.benchmarks.support import needs_pydantic, rows_of
+from tests.benchmarks.support import rows_of
 
 ROOT = Path(__file__).parents[2]
 
@@ -41,7 +41,6 @@ def test_list(cli):
     assert "1.05x SDPA cuDNN" in listing
 
 
-@needs_pydantic
 def test_a_dry_run_of_the_users_own_shape_is_labelled_everywhere(cli):
     options = ["--shape", "rows=3,width=40", "--dtype", "fp16", "--name", "[red]mine"]
     options += ["--kernels", "portable"]
@@ -59,11 +58,8 @@ def test_a_dry_run_of_the_users_own_shape_is_labelled_everywhere(cli):
     run = storage.load(files[1])
     assert (run.kind, run.name) == ("dry run", "[red]mine")
     assert {"device", "torch", "triton", "commit"} <= set(run.environment)
-    with pytest.raises(ValueError, match="first run is a dry run"):
-        cli("compare", files[1], files[1])
 
 
-@needs_pydantic
 def test_an_interrupted_run_keeps_its_results_and_resumes(cli, toy, monkeypatch):
     def interrupted(*arguments):
         yield next(run_cases(*arguments))
@@ -87,7 +83,6 @@ def test_an_interrupted_run_keeps_its_results_and_resumes(cli, toy, monkeypatch)
     assert "rows=5" in Path("my run.md").read_text()
 
 
-@needs_pydantic
 def test_a_run_is_neither_overwritten_nor_resumed_elsewhere(cli, toy):
     start = "bench", "toy", "--dry-run", "--budget", 0, "--output", "run.json"
     outcome = cli(*start)
@@ -118,7 +113,9 @@ def test_a_family_without_its_package_says_so(cli, toy, monkeypatch):
         ("short --shape level=module,kv_heads=1", "level=module takes no kv_heads"),
         ("padded --shape dropout=100", "percent"),
         ("H2 --shape model=bert,mode=decoding", "for decoding"),
-        ("long --batch 2", "sizes go in --shape"),
+        ("long --batch 4 --length 16384", "would take it over 120 s"),
+        ("--from-model gpt --shape heads=2", "Leave out heads"),
+        ("long --loss", "needs --from-model"),
         ("M1 --peer math:sin", "single op"),
         ("long --peer math:absent --dry-run", "absent"),
         ("--dtype fp16", "need a family"),
@@ -160,7 +157,6 @@ def test_pytest_runs_the_same_cases_and_stores_no_dry_run(tmp_path, monkeypatch)
 
 
 @pytest.mark.gpu
-@needs_pydantic
 def test_on_the_simulator_it_goes_through_checks_peers_timing_and_reports(cli):
     if not Gpu().simulated:
         pytest.skip("needs the simulated GPU")
@@ -180,7 +176,6 @@ def test_on_the_simulator_it_goes_through_checks_peers_timing_and_reports(cli):
 
 @pytest.mark.gpu
 @pytest.mark.hardware
-@needs_pydantic
 def test_a_measurement_in_a_child_process(cli):
     assert cli("bench", "N2", "--suite", "quick", "--output", "run.json").exit_code == 0
     run = storage.load(Path("run.json"))

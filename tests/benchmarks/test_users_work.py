@@ -11,7 +11,7 @@ from torch import nn
 import fusedformer as ff
 from fusedformer.benchmarks.core import storage
 from fusedformer.benchmarks.core.device import current_device
-from tests.benchmarks.support import needs_pydantic, rows_of
+from tests.benchmarks.support import rows_of
 
 MINE = """
 import torch
@@ -63,7 +63,6 @@ def test_a_wrong_peer_is_named_and_a_right_one_passes(cli, where):
     assert "mine.py:attention, " not in wrong.output
 
 
-@needs_pydantic
 def test_a_peer_is_timed_like_the_rest_and_is_resumed(cli):
     options = "--suite", "quick", "--dry-run", "--peer", "mine.py:rope", "--output", "run.json"
     assert cli("bench", "rope", *options, "--budget", 0).exit_code == 75
@@ -85,6 +84,9 @@ def test_a_peer_that_lacks_an_option_refuses_that_case(cli):
     assert outcome.exit_code == 0
     assert re.search(r"kind=layer .* refused.*kind=rms .* ok, error", outcome.output, re.S)
     assert "unexpected keyword argument 'bias'" in outcome.output
+    never_checked = cli("bench", "swiglu", "--peer", "mine.py:rms_norm")
+    assert never_checked.exit_code == 1
+    assert "mine.py:rms_norm refused every case" in never_checked.output
 
 
 @anywhere

@@ -1,6 +1,7 @@
 """`check`: what it accepts, what it catches and whom it blames, and what it leaves behind."""
 
 import copy
+import cProfile
 import random
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedformer as ff
 from fusedformer.kernels.offline import interpreter
+from fusedformer.transformer import GPT, GPTConfig
 from tests.benchmarks.check.models import (
     Attention,
     blocks,
@@ -126,6 +128,79 @@ def test_a_step_that_trains_leaves_nothing_behind():
     assert not optimizer.state and not hasattr(model, "calls")
     assert not any(module.training for module in model.modules())
     assert type(model[0].norm) is nn.LayerNorm
+
+
+def test_hooks_that_a_first_call_installs_do_not_pile_up():
+    model, x = blocks()
+
+    def step():  # As Transformers collects hidden states.
+        if not hasattr(model, "hooked"):
+            model.hooked = model[0].register_forward_hook(lambda *call: states.append(call[2]))
+        states.clear()
+        model(x)
+        return list(states)
+
+    states = []
+    assert_tight(ff.check(model, step, inference=True))
+    assert not hasattr(model, "hooked") and not model[0]._forward_hooks
+
+
+def test_a_gradient_scaler_stays_as_it_was():
+    model, x = blocks()
+    optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu")
+
+    def step():
+        loss = model(x).sin().mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return loss
+
+    state = scaler.state_dict()
+    assert_tight(ff.check(model, step))
+    assert scaler.state_dict() == state
+    step()
+    assert scaler.state_dict() != state
+
+
+@pytest.mark.parametrize("where", ANY_DEVICE)
+def test_a_fused_loss_is_checked_without_its_logits(where):
+    model = GPT(GPTConfig(11, 4, 16, 1, 1)).to(where)
+    tokens = torch.randint(11, (1, 4)).to(where)
+    options = {"loss": True, "norm": False}
+    result = ff.check(model, lambda: model(tokens, tokens), **options)
+    assert_tight(result)
+    assert [verdict.name for verdict in result.outputs] == ["output[1]"]
+    assert "no longer returns output[0]" in result.notes[0]
+    assert "loss" in result.routes[""].detail
+    assert not ff.check(model, lambda: model(tokens, tokens)[0], **options).ok
+
+    without_labels = ff.check(model, lambda: model(tokens), inference=True, **options)
+    assert without_labels.ok and without_labels.routes[""].outcome == "unreached"
+
+
+def test_a_large_result_is_sampled_in_all_its_channels():
+    model, x = blocks()
+    break_when_swapped(model[0].attn, lambda out: out + 0.01 * (torch.arange(16) == 1))
+    result = ff.check(model, lambda: model(x).repeat(2**15 - 1, 1, 1), inference=True)
+    assert result.first_difference == "0.attn"
+
+
+def test_an_operator_without_float64_costs_no_oracle():
+    @torch.library.custom_op("test_check::narrow", mutates_args=())
+    def narrow(x: torch.Tensor) -> torch.Tensor:
+        if x.dtype == torch.float64:
+            raise NotImplementedError
+        return 2 * x
+
+    model, x = blocks()
+    assert_tight(ff.check(model, lambda: narrow(model(x)), inference=True))
+
+
+def test_it_runs_under_a_profiler():
+    model, x = blocks()
+    with cProfile.Profile():
+        assert ff.check(model, lambda: model(x), inference=True).ok
 
 
 def test_a_swap_is_checked_as_it_stands_and_stays():
@@ -261,6 +336,7 @@ def test_the_command(cli):
     right = cli("check", "gpt", "--batch", 1, "--length", 4, "--inference")
     assert right.exit_code == 0
     assert "OK: the outputs are the same" in right.output
+    assert cli("check", BROKEN, "--inference", "--without", "attention").exit_code == 0
     wrong = cli("check", BROKEN, "--inference")
     assert wrong.exit_code == 1
     assert "The first module that differs is 1.attn." in wrong.output

@@ -15,10 +15,10 @@ from torch import nn
 import fusedformer as ff
 from fusedformer.benchmarks.core import timing
 from fusedformer.benchmarks.core.device import Device
+from fusedformer.benchmarks.core.speedup import NO_DIFFERENCE
 from fusedformer.benchmarks.profile import api
 from fusedformer.benchmarks.profile.result import ON_CPU, SIMULATED
 from fusedformer.benchmarks.profile.step import Total
-from fusedformer.benchmarks.profile.verdict import NO_DIFFERENCE
 from fusedformer.transformer import GPT, GPTConfig
 from tests.benchmarks.check.models import blocks
 

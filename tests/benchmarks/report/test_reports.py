@@ -18,7 +18,7 @@ from fusedformer.benchmarks.core.records import Target, Timing
 from fusedformer.benchmarks.core.standings import judge, worst_first
 from fusedformer.benchmarks.report import document, figures, plots, tables
 from fusedformer.benchmarks.report.files import write_reports
-from tests.benchmarks.support import invented, invented_run, needs_pydantic, row
+from tests.benchmarks.support import invented, invented_run, row
 
 AWKWARD = "[bold]a|b[/] <script>x</script> *c* $\\d$ :smile: \x1b[2J\n# e"
 
@@ -80,8 +80,10 @@ def test_a_narrow_terminal_drops_columns_rather_than_folding_them():
     assert re.search(r"fusedformer +1.00 ms ±0% +400 TFLOP/s +128 MiB +1.50x", screen.getvalue())
 
 
-@needs_pydantic
-def test_results_survive_a_round_trip():
+@pytest.mark.parametrize("with_pydantic", [True, False])
+def test_results_survive_a_round_trip(monkeypatch, with_pydantic):
+    if not with_pydantic:
+        monkeypatch.setitem(sys.modules, "pydantic", None)
     run = invented_run(contest(), name=AWKWARD)
     storage.save(run, Path("run.json"))
     assert storage.load(Path("run.json")) == run
@@ -99,8 +101,8 @@ def test_results_survive_a_round_trip():
         (lambda text: text.replace('"results"', '"lost"'), "lost"),
     ],
 )
-@needs_pydantic
 def test_a_damaged_results_file_is_named(damage, said):
+    pytest.importorskip("pydantic")
     path = Path("run.json")
     storage.save(invented_run(contest()), path)
     path.write_text(damage(path.read_text()))
@@ -148,7 +150,6 @@ def test_the_reports_are_self_contained_and_keep_names_as_text():
 
 
 def compare(cli, before, after, *options):
-    pytest.importorskip("pydantic")
     for name, run in (("a.json", before), ("b.json", after)):
         storage.save(run, Path(name))
     return cli("compare", "a.json", "b.json", *options)
@@ -193,23 +194,23 @@ def test_compare_refuses_what_cannot_be_compared(cli):
 
 @pytest.mark.parametrize("kind", ["dry run", "simulation"])
 def test_only_real_measurements_are_compared_judged_or_kept_as_results(cli, kind):
-    real, fast, slow = (invented_run(contest(seconds)) for seconds in (1e-3, 1e-3, 9e-3))
+    real, fast, slow = (
+        invented_run(contest(seconds, peak_bytes=int(seconds * 1e12)))
+        for seconds in (1e-3, 1e-3, 9e-3)
+    )
     fast.kind = slow.kind = kind
     for pair in ((fast, slow), (real, slow), (fast, real)):
-        with pytest.raises(ValueError, match=f"run is a {kind}"):
-            compare(cli, *pair)
+        outcome = compare(cli, *pair)
+        assert outcome.exit_code == 0
+        assert "only the checks were compared" in outcome.output and " ms" not in outcome.output
+    broken = invented_run(contest(None, status="wrong"))
+    broken.kind = kind
+    assert compare(cli, fast, broken).exit_code == 1
     with pytest.raises(ValueError, match="only results measured on a GPU"):
         storage.save(slow, Path("benchmarks/results/run.json"))
     for path in write_reports(slow, Path("run.json")):
         assert "no target is judged" in path.read_text()
         assert "MISSED" not in path.read_text()
-
-
-def test_without_pydantic_reading_names_the_package(monkeypatch):
-    monkeypatch.setitem(sys.modules, "pydantic", None)
-    storage.save(invented_run(contest()), Path("run.json"))
-    with pytest.raises(ValueError, match="pip install pydantic"):
-        storage.load(Path("run.json"))
 
 
 def test_a_single_shape_is_bars_and_no_legend_covers_data(monkeypatch):

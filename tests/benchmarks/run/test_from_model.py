@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import fusedformer as ff
-from fusedformer.benchmarks.run.from_model import cases_of
+from fusedformer.benchmarks.cases.suite import select
+from fusedformer.benchmarks.run.from_model import cases_of, plan_for
+from tests.benchmarks.check.models import blocks
 
 
 def heads(length, count=4):
@@ -51,3 +53,14 @@ def test_packed_sequences_keep_their_tokens_and_their_longest():
     x, cu_seqlens = torch.randn(64, 2, 16), torch.arange(0, 65, 4, dtype=torch.int32)
     (case,) = cases_of(lambda: ff.varlen_attention(x, x, x, cu_seqlens, cu_seqlens, 4, 4))
     assert (case.family, case.sizes("batch", "length")) == ("packed", [4, 16])
+
+
+def test_reading_a_model_runs_no_kernel_and_leaves_no_trace(monkeypatch):
+    monkeypatch.setattr(
+        "fusedformer.kernels.offline.interpreter.run_interpreted", lambda _: pytest.fail("it ran")
+    )
+    model, x = blocks()
+    model.append(torch.nn.BatchNorm1d(5))
+    cases = plan_for(model, lambda: model(x), select([]), {"norm": False})
+    assert [case.family for case in cases] == ["fp32"]
+    assert model[1].num_batches_tracked == 0 and not model[1].running_mean.any()

@@ -25,6 +25,7 @@ def in_children(monkeypatch, cases, **limits):
     return {result.case.key: result for result in found}, log
 
 
+@pytest.mark.slow
 def test_a_crash_costs_only_the_candidate_and_the_gpu_is_taken_in_turn(toy, monkeypatch):
     cases = toy.case({"rival": "crashes"}), toy.case({})
     found, log = in_children(monkeypatch, cases)
@@ -55,6 +56,7 @@ def test_the_budget_ends_a_wave_and_its_children(toy, monkeypatch):
     assert not multiprocessing.active_children()
 
 
+@pytest.mark.slow
 def test_a_pool_keeps_order_and_replaces_lost_workers():
     pool = Pool(1, limit=2)
     try:

@@ -66,7 +66,6 @@ def test_checks_come_first_and_samples_alternate(toy):
 
 def test_a_failure_while_the_gpu_is_shared_gets_another_chance(toy, monkeypatch):
     monkeypatch.setattr(time, "sleep", lambda seconds: None)
-    monkeypatch.setattr(Cpu, "release", lambda self: None)
     shared = [True]
     crowded = support.BEHAVIOURS["memory"]
     monkeypatch.setitem(

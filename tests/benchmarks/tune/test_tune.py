@@ -218,6 +218,7 @@ def test_real_tiles_are_screened_by_compiling_them():
     assert "power of 2" in compile_entry(Entry(search, Tiles(16, 48, 4, 1)))
 
 
+@pytest.mark.slow
 def test_a_dry_run_in_child_processes_writes_nothing(cli):
     options = ["--dry-run", "--shape", "pairing=half", "--candidates", 2, "--jobs", 1]
     outcome = cli("tune", "rope", *options)

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from fusedformer.benchmarks.core.device import Call
 from fusedformer.benchmarks.core.records import DTYPES
 
-_TARGETS = (
+_CHOICES = (
     "Give gpt, encoder-decoder, file.py:factory, package.module:factory, or the name or folder of "
     "a Hugging Face model."
 )
+_IMAGE_SIZE = 224  # For a model that takes any.
 _IGNORED = -100  # The label that Transformers' losses skip.
 
 
@@ -31,9 +32,8 @@ def load_pretrained(
     if dtype not in DTYPES:
         raise ValueError(f"Expected a dtype among {', '.join(DTYPES)}, got {dtype!r}.")
     model = _load(name, DTYPES[dtype]).to(device).train()
-    batch = batch or (2 if small else 8)
-    length = length or min(16 if small else 512, _positions(model) or 512)
-    inputs = {key: x.to(device) for key, x in _inputs(model, batch, length).items()}
+    inputs = _inputs(model, batch or (2 if small else 8), length, 16 if small else 512)
+    inputs = {key: x.to(device) for key, x in inputs.items()}
     return model, lambda: model(**inputs)
 
 
@@ -43,7 +43,7 @@ def _load(name: str, dtype: torch.dtype) -> Any:
     except ModuleNotFoundError as error:
         raise ValueError(
             f"Cannot load {name!r} as a Hugging Face model without Transformers: "
-            f"`pip install transformers`. {_TARGETS}"
+            f"`pip install transformers`. {_CHOICES}"
         ) from error
     source = str(Path(name).expanduser()) if name.startswith("~") else name
     try:
@@ -54,7 +54,7 @@ def _load(name: str, dtype: torch.dtype) -> Any:
         return kind.from_pretrained(source, config=config, dtype=dtype)
     except (OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]
-        raise ValueError(f"Cannot load {name!r}. {_TARGETS} Transformers says: {cause}") from error
+        raise ValueError(f"Cannot load {name!r}. {_CHOICES} Transformers says: {cause}") from error
 
 
 def _positions(model: Any) -> int | None:
@@ -62,17 +62,21 @@ def _positions(model: Any) -> int | None:
     return positions
 
 
-def _inputs(model: Any, batch: int, length: int) -> dict[str, Tensor]:
-    config, generator = model.config, torch.Generator().manual_seed(0)
-    if model.main_input_name == "input_ids":
+def _inputs(model: Any, batch: int, length: int | None, usual_length: int) -> dict[str, Tensor]:
+    config, kind = model.config, model.main_input_name
+    generator = torch.Generator().manual_seed(0)
+    is_joint = hasattr(config, "vision_config") and model.get_output_embeddings() is None
+    if kind == "input_ids" and not is_joint:
+        length = length or min(usual_length, _positions(model) or usual_length)
         return _text(model, batch, length, generator)
-    if model.main_input_name == "pixel_values" and isinstance(
-        getattr(config, "image_size", 0), int
-    ):
-        shape = (batch, config.num_channels, config.image_size, config.image_size)
-        return {"pixel_values": torch.randn(shape, generator=generator).to(model.dtype)}
+    if kind == "pixel_values" and hasattr(config, "num_channels"):
+        if length:
+            raise ValueError(f"{type(model).__name__} takes images. Leave out the length.")
+        size = getattr(config, "image_size", _IMAGE_SIZE)
+        shape = (batch, config.num_channels, *([size] * 2 if isinstance(size, int) else size))
+        return {kind: torch.randn(shape, generator=generator).to(model.dtype)}
     raise ValueError(
-        f"Cannot make a batch for {type(model).__name__}, which takes {model.main_input_name}. "
+        f"Cannot make a batch for {type(model).__name__}, which takes more than text or images. "
         "Write a function that returns the model and its inputs, and give file.py:factory."
     )
 

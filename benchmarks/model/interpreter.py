@@ -1,12 +1,16 @@
-"""Refusing a batch that Triton's interpreter would take too long for."""
+"""Without a GPU: skipping the kernels, and refusing what Triton's interpreter is too slow for."""
 
 import contextlib
 import math
 from collections.abc import Callable, Iterator
 
-from fusedformer.benchmarks.profile.routes import is_attention, tensors_of
+from fusedformer.benchmarks.model.calls import unwatched
+from fusedformer.benchmarks.model.routes import is_attention, tensors_of
+from fusedformer.kernels.offline import interpret
 from fusedformer.kernels.runtime.backend import offline
 from fusedformer.kernels.runtime.launch import Launch, ceil_div
+
+MAX_SECONDS = 120.0
 
 # Seconds in the interpreter, on one x86 core. They need only be right within a small factor.
 _PER_PROGRAM = 2e-3
@@ -19,12 +23,39 @@ class _TooLongError(BaseException):
     """Ends the dry run, also through a step that catches exceptions."""
 
 
+@contextlib.contextmanager
+def interpreting(enabled: bool) -> Iterator[None]:
+    """`interpret`, out of the sight of `watch_calls`, which would make it four times as slow."""
+    with interpret(enabled):
+        run = offline.run_interpreted
+        with kernels_run_by(run and unwatched(run)):
+            yield
+
+
+@contextlib.contextmanager
+def kernels_run_by(run: Callable[[Launch], None] | None) -> Iterator[None]:
+    """Inside `interpret`, give the launches to `run` in place of the interpreter."""
+    interpreter, offline.run_interpreted = offline.run_interpreted, run
+    try:
+        yield
+    finally:
+        offline.run_interpreted = interpreter
+
+
 def require_within(
     max_seconds: float, run: Callable[[contextlib.AbstractContextManager[None]], object]
 ) -> None:
     """`run` the step with its kernels skipped, and stop as soon as they add up to too much."""
+    total = 0.0
+
+    def add(launch: Launch) -> None:
+        nonlocal total
+        total += estimated_seconds(launch)
+        if total > max_seconds:
+            raise _TooLongError
+
     try:
-        run(_dry_run(max_seconds))
+        run(kernels_run_by(add))
     except _TooLongError:
         raise ValueError(
             "Without a GPU the kernels run in Triton's interpreter, and this batch would take it "
@@ -36,24 +67,7 @@ def require_within(
         return
 
 
-@contextlib.contextmanager
-def _dry_run(max_seconds: float) -> Iterator[None]:
-    total = 0.0
-
-    def estimate(launch: Launch) -> None:
-        nonlocal total
-        total += _seconds(launch)
-        if total > max_seconds:
-            raise _TooLongError
-
-    interpreter, offline.run_interpreted = offline.run_interpreted, estimate
-    try:
-        yield
-    finally:
-        offline.run_interpreted = interpreter
-
-
-def _seconds(launch: Launch) -> float:
+def estimated_seconds(launch: Launch) -> float:
     tensors = tensors_of(launch)
     seconds = max(
         _PER_PROGRAM * math.prod(launch.grid), _PER_ELEMENT * max(x.numel() for x in tensors)

@@ -3,12 +3,13 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from torch import Tensor, nn
 
-from fusedformer.benchmarks.profile.calls import ModuleCall, running, watch_calls
+from fusedformer.benchmarks.model.calls import ModuleCall, running, watch_calls
+from fusedformer.benchmarks.model.sides import Sides
 from fusedformer.benchmarks.report.document import Cell, Table, Tone
 from fusedformer.kernels.runtime.fallback import Route, observe_routes
 from fusedformer.kernels.runtime.launch import Launch, observe_launches
@@ -34,6 +35,8 @@ class ModuleRoute:
     kernels: set[str] = field(default_factory=set)
     routes: set[Route] = field(default_factory=set)
     """The calls that PyTorch ran."""
+    own: bool = True
+    """False if all of this happened in swapped modules inside it."""
 
     @property
     def outcome(self) -> Outcome:
@@ -49,6 +52,8 @@ class ModuleRoute:
         """The reasons, and the kernels' names."""
         if self.outcome == "unreached":
             return "it ran only PyTorch's ops" if self.called else "the step never called it"
+        if not self.own:
+            return "in its submodules"
         reasons = sorted(route.reason for route in self.routes)
         return "; ".join(filter(None, [*reasons, ", ".join(sorted(self.kernels))]))
 
@@ -56,11 +61,10 @@ class ModuleRoute:
 class Routing:
     """Credits each launch, and each call handed to PyTorch, to a swapped module."""
 
-    def __init__(self, model: nn.Module, report: SwapReport) -> None:
-        self.kernels: set[str] = set()
+    def __init__(self, model: nn.Module, sides: Sides) -> None:
         self.attention_reached = False
-        self._model, self._report = model, report
-        swapped = {name: model.get_submodule(name) for name in report.swapped}
+        self._model, self._report, self._losses = model, sides.report, sides.losses
+        swapped = {name: model.get_submodule(name) for name in sides.report.swapped}
         self._names = {id(module): name for name, module in swapped.items()}
         self._weights = {
             weight.untyped_storage().data_ptr(): name
@@ -81,16 +85,17 @@ class Routing:
             yield
 
     def by_module(self) -> dict[str, ModuleRoute]:
-        """A module that only calls its children, such as a stack of layers, takes their routes."""
-        return {
-            name: self._own.get(name) or self._with_children[name] for name in self._report.swapped
-        }
+        return {name: self._own.get(name) or self._inherited(name) for name in self._report.swapped}
+
+    def _inherited(self, name: str) -> ModuleRoute:
+        """A stack of layers works through its submodules. Theirs say nothing of a fused loss."""
+        route = self._with_children[name]
+        return ModuleRoute(route.called) if name in self._losses else replace(route, own=False)
 
     def _on_call(self, call: ModuleCall) -> None:
         self._with_children[call.name].called = True
 
     def _on_launch(self, launch: Launch) -> None:
-        self.kernels.add(launch.name)
         self.attention_reached |= is_attention(launch)
         callers = running(self._names)
         if callers:

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from fusedformer.benchmarks.core.device import Cpu
-from fusedformer.benchmarks.profile.passes import with_backward
-from fusedformer.benchmarks.profile.targets import find_function, load
+from fusedformer.benchmarks.model.loading import find_function, load
+from fusedformer.benchmarks.model.passes import with_backward
 
 FACTORIES = """
 import torch
@@ -124,9 +124,17 @@ def save(kind, options):
     ],
 )
 def test_a_hugging_face_folder(kind, options, field, shape):
-    model, step = load(save(kind, options), Cpu(), batch=3, length=6, dtype="bf16")
+    length = None if "image_size" in options else 6
+    model, step = load(save(kind, options), Cpu(), batch=3, length=length, dtype="bf16")
     assert (type(model).__name__, model.dtype, model.training) == (kind, torch.bfloat16, True)
     assert step()[field].shape == shape
+
+
+def test_an_image_model_of_any_size_gets_images_and_no_length():
+    folder = save("ResNetModel", {"embedding_size": 2, "hidden_sizes": [4], "depths": [1]})
+    assert load(folder, Cpu(), batch=1)[1]().last_hidden_state.shape == (1, 4, 56, 56)
+    with pytest.raises(ValueError, match="takes images"):
+        load(folder, Cpu(), length=7)
 
 
 def test_a_folder_without_a_model_or_a_length_beyond_it_is_refused():

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from fusedformer.transformer.swap.api import SwapReport, report_of, snapshot, swap, unswap
+from fusedformer.transformer.swap.mechanism import swap_of
 
 
 class Sides(NamedTuple):
@@ -16,6 +17,8 @@ class Sides(NamedTuple):
     report: SwapReport
     before: Callable[[], None]
     after: Callable[[], None]
+    losses: set[str]
+    """The modules whose head is fused with their loss."""
 
 
 @contextlib.contextmanager
@@ -28,10 +31,15 @@ def both_sides(model: nn.Module, options: Mapping[str, Any]) -> Iterator[Sides]:
             unswap(model)
             report = swap(model, **options)
         after = snapshot(model)
+        losses = {name for name in report.swapped if _fuses_loss(model.get_submodule(name))}
         unswap(model)
-        yield Sides(report, snapshot(model), after)
+        yield Sides(report, snapshot(model), after, losses)
     finally:
         as_it_was()
+
+
+def _fuses_loss(module: nn.Module) -> bool:
+    return any(rule.part == "loss" for rule in swap_of(module).rules)
 
 
 def check_arguments(function: str, model: object, step: object) -> None:

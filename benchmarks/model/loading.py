@@ -13,29 +13,29 @@ from torch import Tensor, nn
 
 from fusedformer.benchmarks.cases.reference import built_in
 from fusedformer.benchmarks.core.device import Call, Device
-from fusedformer.benchmarks.profile.pretrained import load_pretrained
+from fusedformer.benchmarks.model.pretrained import load_pretrained
 
 _BUILT_IN = ("gpt", "encoder-decoder")
 _CONTRACT = "Return (model, inputs), with inputs a tensor, a tuple or a dict; or (model, step)."
 
 
 def load(
-    target: str,
+    source: str,
     device: Device,
     *,
     batch: int | None = None,
     length: int | None = None,
     dtype: str | None = None,
 ) -> tuple[nn.Module, Call]:
-    """The model that `target` names, and a step that runs it and returns its outputs."""
+    """The model that `source` names, and a step that runs it and returns its outputs."""
     sizes = {"batch": batch, "length": length, "dtype": dtype}
     given: dict[str, Any] = {name: value for name, value in sizes.items() if value is not None}
     small = not device.is_gpu or device.simulated
-    if target in _BUILT_IN:
-        return built_in(target, device.torch_device, small=small, **given)
-    if (":" in target or target.endswith(".py")) and not Path(target).is_dir():
-        return _from_factory(target, given)
-    return load_pretrained(target, device.torch_device, small=small, **given)
+    if source in _BUILT_IN:
+        return built_in(source, device.torch_device, small=small, **given)
+    if (":" in source or source.endswith(".py")) and not Path(source).is_dir():
+        return _from_factory(source, given)
+    return load_pretrained(source, device.torch_device, small=small, **given)
 
 
 def find_function(spec: str) -> Callable[..., Any]:
@@ -85,18 +85,18 @@ def _import_file(file: str) -> ModuleType:
     return module
 
 
-def _from_factory(target: str, options: Mapping[str, Any]) -> tuple[nn.Module, Call]:
-    factory = find_function(target)
+def _from_factory(source: str, options: Mapping[str, Any]) -> tuple[nn.Module, Call]:
+    factory = find_function(source)
     try:
         inspect.signature(factory).bind(**options)
     except TypeError as error:
         raise ValueError(
-            f"Cannot call {target}: {error}. A factory takes no arguments but those of --batch, "
+            f"Cannot call {source}: {error}. A factory takes no arguments but those of --batch, "
             "--length and --dtype that you give, as keywords."
         ) from error
     made = factory(**options)
     if not (isinstance(made, tuple) and len(made) == 2 and isinstance(made[0], nn.Module)):
-        raise ValueError(f"{target} returned {type(made).__name__}. {_CONTRACT}")
+        raise ValueError(f"{source} returned {type(made).__name__}. {_CONTRACT}")
     model, inputs = made
     if isinstance(inputs, Mapping):
         return model, lambda: model(**inputs)
@@ -106,4 +106,4 @@ def _from_factory(target: str, options: Mapping[str, Any]) -> tuple[nn.Module, C
         return model, lambda: model(inputs)
     if callable(inputs):
         return model, inputs
-    raise ValueError(f"{target} returned inputs of type {type(inputs).__name__}. {_CONTRACT}")
+    raise ValueError(f"{source} returned inputs of type {type(inputs).__name__}. {_CONTRACT}")

@@ -2,16 +2,20 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fusedformer.benchmarks.profile.passes import gradients_set_aside
+from fusedformer.benchmarks.model.passes import gradients_set_aside
 from fusedformer.kernels.runtime.torch_compat import own_buffers, own_parameters
+
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
 
 
 class State:
@@ -25,10 +29,8 @@ class State:
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
         """Undo what the block does to the model, and to the random generators."""
-        # An optimiser passes over weights without a gradient, so its own state stays too.
-        idle_optimizers = register_optimizer_step_pre_hook(lambda it, *_: it.zero_grad())
         with (
-            idle_optimizers,
+            _optimizers_idle(),
             _attributes_preserved(self._model),
             _generators_preserved(),
             gradients_set_aside(list(self._model.parameters())),
@@ -44,14 +46,15 @@ class State:
                 tensor.data.copy_(value)
 
 
-def replace_tensors(
-    model: nn.Module, tensors: Iterable[Tensor], change: Callable[[Tensor], Tensor]
-) -> None:
-    """Give the modules changed copies of the floating-point `tensors`, until a `preserved` ends."""
+def widen_to_float64(model: nn.Module) -> None:
+    """Give the modules float64 copies of their weights and buffers, until a `preserved` ends.
+
+    `model.double()` would change the user's own tensors, and cut them off from autograd's hooks.
+    """
     copies: dict[Tensor, Tensor] = {}
-    for x in tensors:
+    for x in (*model.parameters(), *model.buffers()):
         if x.is_floating_point():
-            copy = change(x.detach())
+            copy = x.detach().to(torch.float64, copy=True)
             copies[x] = nn.Parameter(copy, x.requires_grad) if isinstance(x, nn.Parameter) else copy
     for module in model.modules():
         for table in (own_parameters(module), own_buffers(module)):
@@ -59,18 +62,29 @@ def replace_tensors(
 
 
 @contextlib.contextmanager
+def _optimizers_idle() -> Iterator[None]:
+    """An optimiser passes over weights without a gradient, so its own state stays too."""
+    as_if_disabled: dict[str, Any] = dict.fromkeys(["step", "update", "unscale_"], mock.Mock())
+    with (
+        register_optimizer_step_pre_hook(lambda optimizer, *_: optimizer.zero_grad()),
+        mock.patch.multiple(torch.amp.GradScaler, scale=lambda _, x: x, **as_if_disabled),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def _attributes_preserved(model: nn.Module) -> Iterator[None]:
-    """The mode is an attribute, and so is a table that a module builds on its first call."""
-    tables: list[dict[str, Any]] = []
-    for module in model.modules():
-        tables += [vars(module), own_parameters(module), own_buffers(module)]
-    contents = [dict(table) for table in tables]
+    """The mode is an attribute. So are the tables and hooks that a first call may set up."""
+    attributes = [vars(module) for module in model.modules()]
+    values = [value for table in attributes for value in table.values()]
+    containers = [it for it in [*attributes, *values] if type(it) in _CONTAINERS]
+    contents = [container.copy() for container in containers]
     try:
         yield
     finally:
-        for table, content in zip(tables, contents, strict=True):
-            table.clear()
-            table.update(content)
+        for container, content in zip(containers, contents, strict=True):
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(content)
 
 
 @contextlib.contextmanager

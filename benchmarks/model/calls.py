@@ -4,11 +4,12 @@
 """
 
 import contextlib
+import cProfile
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -46,12 +47,25 @@ def watch_calls(
         elif event == "return" and frame in waiting:
             waiting.pop(frame)(result)
 
-    before = sys.getprofile()
-    sys.setprofile(watch)
+    with _profile_function(watch):
+        yield
+
+
+def unwatched(function: Callable[..., None]) -> Callable[..., None]:
+    """`function`, which must call no module, without the cost of `watch_calls`."""
+    return _profile_function(None)(function)
+
+
+@contextlib.contextmanager
+def _profile_function(function: Callable[[FrameType, str, Any], None] | None) -> Iterator[None]:
+    before: Any = sys.getprofile()
+    sys.setprofile(function)
     try:
         yield
     finally:
-        sys.setprofile(before)
+        sys.setprofile(before if callable(before) else None)
+        if isinstance(before, cProfile.Profile):  # Up to Python 3.11 it takes the same place.
+            before.enable()
 
 
 def running(names: Mapping[int, str]) -> list[str]:

@@ -1,12 +1,10 @@
-"""Whether one step is faster than another."""
+"""Whether two timings differ beyond their noise: one rule for `profile`, `compare` and `tune`."""
 
 from typing import NamedTuple
 
-from fusedformer.benchmarks.profile.step import StepProfile
+from fusedformer.benchmarks.core.records import Timing
 
 NO_DIFFERENCE = "no difference beyond the noise"
-# Samples that agree closely still share a memory layout and a clock, which another run will not.
-_LEAST_SPREAD = 0.02
 
 
 class Speedup(NamedTuple):
@@ -16,8 +14,9 @@ class Speedup(NamedTuple):
     spread: float
 
     @classmethod
-    def between(cls, first: StepProfile, second: StepProfile) -> "Speedup":
-        return cls(first.seconds / second.seconds, max(first.spread + second.spread, _LEAST_SPREAD))
+    def between(cls, first: Timing, second: Timing, least_spread: float = 0.02) -> "Speedup":
+        """Samples that agree closely still share a memory layout and a clock, unlike two runs."""
+        return cls(first.median / second.median, max(first.spread + second.spread, least_spread))
 
     @property
     def significant(self) -> bool:
