@@ -229,16 +229,20 @@ def replace_logits(value: Any, replacement: Callable[[DeferredLogits], Any]) -> 
         return value
     if isinstance(value, tuple | list):
         return type(value)(new.values())
-    return type(value)(**new) if dataclasses.is_dataclass(type(value)) else type(value)(new)
+    return type(value)(**new) if _is_dataclass(value) else type(value)(new)
 
 
 def _items_of(value: Any) -> dict[Any, Any]:
-    if dataclasses.is_dataclass(type(value)):  # First, as Transformers' outputs are dicts too.
+    if _is_dataclass(value):  # First, as Transformers' outputs are dicts too.
         fields = dataclasses.fields(value)
         return {field.name: getattr(value, field.name) for field in fields if field.init}
     if isinstance(value, tuple | list):
         return dict(enumerate(value))
     return value if isinstance(value, dict) else {}
+
+
+def _is_dataclass(value: object) -> bool:
+    return hasattr(value, "__dataclass_fields__")  # PyTorch 2.11 cannot compile `is_dataclass`.
 
 
 def _is_positive(value: object) -> bool:
