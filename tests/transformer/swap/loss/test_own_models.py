@@ -1,6 +1,7 @@
 """Losses that users write: each is fused with the same result, or left with the reason."""
 
 import copy
+import functools
 import io
 import threading
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import fusedformer as ff
 from fusedformer.transformer.training import losses
@@ -60,7 +62,7 @@ def selected_and_weighted(model, logits, labels):
 
 
 def per_token(model, logits, labels):
-    rows = logits[..., 1:, :].contiguous().reshape((-1, CLASSES))
+    rows = logits[..., 1:, :].contiguous().reshape((labels[:, 1:].numel(), -1))
     return F.cross_entropy(rows, labels[:, 1:].flatten(), reduction="none").square().mean()
 
 
@@ -102,6 +104,30 @@ def by_type(model, logits, labels):
     return plain(model, logits, labels) * (2 if isinstance(logits, torch.Tensor) else 1)
 
 
+def in_the_next_pass(model, logits, labels):
+    last = model.offset
+    for _ in range(2):
+        loss = last.exp().mean()
+        last = logits
+    return plain(model, logits, labels) + loss
+
+
+def chosen_at_each_call(model, logits, labels):
+    if model.training:  # noqa: SIM108
+        criterion = nn.MultiMarginLoss()
+    else:
+        criterion = nn.CrossEntropyLoss()
+    return criterion(logits.flatten(0, 1), labels.flatten())
+
+
+def halving(function):
+    @functools.wraps(function)
+    def halved(model, logits, labels):
+        return function(model, logits.mul_(0.5), labels)
+
+    return halved
+
+
 def in_a_closure(model, logits, labels):
     return sum(each.mean() for each in logits) + plain(model, logits, labels)
 
@@ -128,8 +154,11 @@ def of_something_else(model, logits, labels):
         (by_log_softmax, "log_softmax"),
         (by_type, "isinstance"),
         (in_a_closure, "for each in logits"),
+        (in_the_next_pass, "last.exp()"),
+        (chosen_at_each_call, "criterion("),
+        (halving(plain), "halving.<locals>.halved"),
         (through_a_function, "apply"),
-        (of_something_else, "no cross-entropy"),
+        (of_something_else, "lead to a cross-entropy"),
         (eval("lambda model, logits, labels: logits.sum()"), "source"),
     ],
 )
@@ -138,6 +167,52 @@ def test_any_other_use_of_the_logits_is_left_and_named(loss, reason):
     assert not report.swapped
     assert reason in report.skipped[""]
     assert_same_training(left, original, loss_of(tiny.text()), tolerance=0)
+
+
+class WithAuxiliaryLoss(Model):
+    def forward(self, tokens, labels):
+        out = super().forward(tokens, labels)
+        return {"loss": out["loss"].exp() + self.offset.square().sum()}
+
+
+class WithAnotherName(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.output = nn.Embedding(CLASSES, 8), nn.Linear(8, CLASSES)
+
+    def project(self, hidden):
+        return self.output(hidden)
+
+    def forward(self, tokens, targets):
+        logits: torch.Tensor = self.project(self.embed(tokens))
+        return {"loss": plain(self, logits, targets)}
+
+
+class WithTwoLosses(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Model()
+
+    def forward(self, tokens, labels):
+        out = self.inner(tokens, labels)
+        return {"loss": out["loss"] + F.cross_entropy(out["logits"][:, 0], tokens[:, 0])}
+
+
+@pytest.mark.parametrize("cls", [WithAuxiliaryLoss, WithAnotherName, WithTwoLosses])
+def test_the_logits_are_followed_through_methods_and_outputs(cls, device, launches):
+    original, fused, report = loss_twins(cls().to(device))
+    assert not report.skipped
+    assert_same_training(fused, original, loss_of(tiny.text(device, 4)))
+    assert fused_losses(launches) == 1 + (cls is WithTwoLosses)
+
+
+def test_a_head_that_is_also_called_from_unread_code_is_left():
+    class Checkpointed(Model):
+        def forward(self, tokens, labels):
+            again = checkpoint(self.lm_head, self.embed(labels), use_reentrant=False)
+            return super().forward(tokens, labels)["loss"] - again.mean()
+
+    assert "passes on `self.lm_head`" in ff.swap(Checkpointed(), **ONLY_LOSS).skipped[""]
 
 
 def fewer_classes(model, logits, labels):

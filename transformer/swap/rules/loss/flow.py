@@ -9,19 +9,23 @@ import ast
 import dataclasses
 import functools
 import inspect
+import textwrap
 from collections.abc import Iterable
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fusedformer.transformer.fused.guard import ROOT, Guard, is_stock, original_class
+from fusedformer.transformer.swap.reader.bytecode import names_in, undecorated
 from fusedformer.transformer.swap.report import LeftAlone
 from fusedformer.transformer.swap.rules.loss.logits import METHODS, QUERIES
 
 _DEEPEST_CALL = 8
+# Their decorators set modes and repack the output. Anyone else's might compute with the logits.
+_TRUSTED_DECORATORS = ("torch", "transformers")
 
 
 class _Object(NamedTuple):
@@ -36,17 +40,22 @@ def require_cross_entropy(model: nn.Module, head: nn.Module, guard: Guard) -> No
     search = _Search(head, guard)
     search.follow_forward(_Object(ROOT, model), original_class(model), set())
     if not search.found_loss:
-        raise LeftAlone("its `forward` takes no cross-entropy of its head's output")
+        raise LeftAlone("no call of its head was seen to lead to a cross-entropy")
 
 
 @dataclasses.dataclass
 class _Search:
-    """What the functions of one model share. Its methods say if a call returns the logits."""
+    """What the functions of one model share. Its methods say if a call returns the logits.
+
+    Attributes:
+        fields: The names under which a dataclass or a dict has been given the logits.
+    """
 
     head: nn.Module
     guard: Guard
     found_loss: bool = False
     depth: int = 0
+    fields: set[int | str] = dataclasses.field(default_factory=set)
 
     def follow_forward(self, module: _Object, cls: type, holders: set[int | str]) -> bool:
         return self.follow_function(self.guard.keep(cls, "forward"), module, holders)
@@ -55,9 +64,12 @@ class _Search:
         self, function: Any, instance: _Object | None, holders: set[int | str]
     ) -> bool:
         """`holders` are the positions and keywords of the arguments that hold logits."""
-        function = inspect.unwrap(function)
-        if not isinstance(function, FunctionType) or self.depth == _DEEPEST_CALL:
+        if not isinstance(inspect.unwrap(function), FunctionType) or self.depth == _DEEPEST_CALL:
             raise LeftAlone(f"its logits go into `{_name_of(function)}`")
+        *decorators, function = undecorated(function)
+        for each in decorators:
+            if each.__globals__["__name__"].partition(".")[0] not in _TRUSTED_DECORATORS:
+                raise LeftAlone(f"its logits go through `{each.__code__.co_qualname}`")
         self.guard.require_same(self.guard.constant(function), function)
         definition = _definition(function.__code__)
         positional = [each.arg for each in (*definition.args.posonlyargs, *definition.args.args)]
@@ -86,7 +98,11 @@ class _Search:
         if is_stock(value, "cross_entropy") and holders <= {0, "input"}:
             self.found_loss = True
             return False
-        if value is torch.tanh or value is F.tanh or dataclasses.is_dataclass(value):
+        if value is torch.tanh or value is F.tanh:
+            return True
+        if dataclasses.is_dataclass(value):
+            names = dict(enumerate(field.name for field in dataclasses.fields(value)))
+            self.fields |= {names[each] if isinstance(each, int) else each for each in holders}
             return True
         if is_stock(value, _name_of(value)):  # PyTorch's other functions all read the values.
             raise LeftAlone(f"its logits go into `{_name_of(value)}`")
@@ -104,6 +120,7 @@ class _Flow(ast.NodeVisitor):
     ) -> None:
         self._search, self._function = search, function
         self._known, self._holders = known, holders
+        self._instance = next(iter(known.values()), None)
         self.returns_logits = False
 
     def visit_all(self, nodes: Iterable[ast.AST | None]) -> bool:
@@ -116,6 +133,16 @@ class _Flow(ast.NodeVisitor):
             raise _other_use(node)
         self._holders |= before  # The body of a loop or a `try` may not run.
         return False
+
+    def visit_For(self, node: ast.For | ast.While) -> None:
+        for _ in range(2):  # One pass may leave the logits to the next.
+            self.generic_visit(node)
+
+    visit_While = visit_For  # noqa: N815
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
+        if node.value is not None:
+            self.visit_Assign(ast.Assign([node.target], node.value, lineno=node.lineno))
 
     def visit_Assign(self, node: ast.Assign) -> None:
         holds = self.visit(node.value)
@@ -132,11 +159,13 @@ class _Flow(ast.NodeVisitor):
     def visit_If(self, node: ast.If) -> None:
         if self.visit(node.test):
             raise _other_use(node.test)
-        before = set(self._holders)
+        before = set(self._holders), dict(self._known)
         self.visit_all(node.body)
-        after_body, self._holders = self._holders, before
+        holders, known = self._holders, self._known
+        self._holders, self._known = before
         self.visit_all(node.orelse)
-        self._holders |= after_body
+        self._holders |= holders
+        self._known = {name: each for name, each in known.items() if name in self._known}
 
     def visit_Return(self, node: ast.Return) -> None:
         self.returns_logits |= self.visit_all([node.value])
@@ -145,9 +174,25 @@ class _Flow(ast.NodeVisitor):
         return node.id in self._holders
 
     def visit_Attribute(self, node: ast.Attribute) -> bool:
-        if self.visit(node.value) and node.attr not in QUERIES:
+        if self._find(node) is self._search.head:
+            raise LeftAlone(f"it passes on `{ast.unparse(node)}`, which may be called anywhere")
+        if self._find(node.value) is not None or not self.visit(node.value):
+            return False
+        if hasattr(Tensor, node.attr) and node.attr not in QUERIES:
             raise _other_use(node)
-        return False
+        return node.attr in self._search.fields
+
+    def visit_Subscript(self, node: ast.Subscript) -> bool:
+        key = _constant(node.slice)
+        return self._passes_on(node) and (not isinstance(key, str) or key in self._search.fields)
+
+    def visit_Dict(self, node: ast.Dict) -> bool:
+        items = zip(node.keys, node.values, strict=True)
+        keys = {_constant(key) for key, value in items if self.visit(value)}
+        if None in keys:
+            raise _other_use(node)
+        self._search.fields |= keys
+        return bool(keys)
 
     def visit_BinOp(self, node: ast.BinOp) -> bool:
         if not isinstance(node.op, ast.Add | ast.Mult | ast.Div):
@@ -157,13 +202,14 @@ class _Flow(ast.NodeVisitor):
     def _passes_on(self, node: ast.expr) -> bool:
         return self.visit_all(ast.iter_child_nodes(node))
 
-    visit_Subscript = visit_IfExp = visit_Tuple = visit_List = visit_Dict = _passes_on  # noqa: N815
+    visit_IfExp = visit_Tuple = visit_List = _passes_on  # noqa: N815
 
     def visit_Call(self, node: ast.Call) -> bool:
         arguments: dict[int | str, ast.expr] = dict(enumerate(node.args))
         arguments |= {each.arg or f"**{i}": each.value for i, each in enumerate(node.keywords)}
         holders = {key for key, argument in arguments.items() if self.visit(argument)}
-        if isinstance(node.func, ast.Attribute) and self.visit(node.func.value):
+        is_named = self._find(node.func) is not None
+        if not is_named and isinstance(node.func, ast.Attribute) and self.visit(node.func.value):
             if holders or node.func.attr not in (*METHODS, *QUERIES):
                 raise _other_use(node)
             return node.func.attr in METHODS
@@ -174,12 +220,30 @@ class _Flow(ast.NodeVisitor):
         return self._search.follow_call(callee, holders)
 
     def _leads_to_head(self, node: ast.expr) -> bool:
-        """Whether `node` names the head or a module around it."""
-        first, *path = ast.unparse(node).split(".")
-        found = self._known[first].value if first in self._known else None
-        for name in path:
-            found = getattr(found, name, None) if isinstance(found, nn.Module) else None
-        return isinstance(found, nn.Module) and self._search.head in found.modules()
+        """Whether `node` names the head, a module around it, or a method that names either."""
+        found = self._find(node)
+        if isinstance(found, MethodType) and isinstance(found.__self__, nn.Module):
+            named = names_in(found.__func__) | {found.__name__}
+            children = found.__self__.named_children()
+            modules = [child for name, child in children if name in named or "forward" in named]
+        else:
+            modules = [found] if isinstance(found, nn.Module) else []
+        return any(self._search.head in module.modules() for module in modules)
+
+    def _find(self, node: ast.expr) -> Any:
+        """The part of the model that `node` names now, or None. The guard is not told."""
+        if isinstance(node, ast.Name) and node.id in self._known:
+            return self._known[node.id].value
+        if isinstance(node, ast.Attribute):
+            owner = self._find(node.value)
+            is_model = isinstance(owner, nn.Module | super)
+            return getattr(owner, node.attr, None) if is_model else None
+        if isinstance(node, ast.Call) and ast.unparse(node) == "super()" and self._instance:
+            return super(self._own_class(), self._instance.value)
+        return None
+
+    def _own_class(self) -> Any:
+        return inspect.getclosurevars(self._function).nonlocals["__class__"]
 
     def _resolve(self, node: ast.expr) -> _Object | None:
         """What `node` is on every call, if that is known."""
@@ -193,6 +257,9 @@ class _Flow(ast.NodeVisitor):
             if owner is not None and hasattr(owner.value, node.attr):
                 value = getattr(owner.value, node.attr)
                 return _Object(guard.attribute(owner.variable, node.attr), value)
+        if self._instance and isinstance(parent := self._find(node), super):
+            source = f"super({guard.constant(self._own_class())}, {self._instance.variable})"
+            return _Object(guard.fetch(source), parent)
         if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("CrossEntropyLoss"):
             cls = self._resolve(node.func)
             if cls is not None and cls.value is nn.CrossEntropyLoss:
@@ -221,9 +288,14 @@ def _global_names(function: FunctionType) -> set[str]:
     return function.__globals__.keys() - {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
 
 
+def _constant(node: ast.expr | None) -> Any:
+    return node.value if isinstance(node, ast.Constant) else None
+
+
 def _name_of(value: object) -> str:
     return str(getattr(value, "__name__", type(value).__name__))
 
 
 def _other_use(node: ast.AST) -> LeftAlone:
-    return LeftAlone(f"it also uses the logits in `{ast.unparse(node).splitlines()[0]}`")
+    source = textwrap.shorten(ast.unparse(node), 80, placeholder=" ...")
+    return LeftAlone(f"its logits also reach `{source}`")

@@ -90,7 +90,8 @@ class DeferredLogits:
 
     def reshape(self, *shape: Any) -> Any:
         *leading, classes = shape[0] if isinstance(shape[0], tuple | list) else shape
-        if classes != self.shape[-1]:
+        keeps_rows = classes == -1 and math.prod(leading) == math.prod(self.shape[:-1])
+        if classes != self.shape[-1] and not keeps_rows:
             return self._computed("reshape").reshape(*shape)
         return self._of(self.hidden.reshape(*leading, self.hidden.shape[-1]))
 
@@ -136,7 +137,8 @@ class DeferredLogits:
         return dataclasses.replace(self, cap=1.0)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
+        # A change in place would be lost, as the computed logits are not kept.
+        if name.startswith("_") or name.endswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
         return getattr(self._computed(name), name)
 

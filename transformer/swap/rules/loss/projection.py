@@ -110,4 +110,4 @@ def _trained_copy(head: Any) -> Any:
 
 def _not_linear(module: Any) -> LeftAlone:
     name = original_class(real_of(module)).__name__
-    return LeftAlone(f"its head is a {name} that does not run nn.Linear's `forward`")
+    return LeftAlone(f"its head, of class {name}, does not run nn.Linear's `forward`")

@@ -11,7 +11,7 @@ from torch import nn
 
 from fusedformer.kernels.attention.routing import Backend
 from fusedformer.kernels.runtime.fallback import warn_fallback
-from fusedformer.kernels.runtime.torch_compat import count_hooks, own_children
+from fusedformer.kernels.runtime.torch_compat import count_hooks
 from fusedformer.transformer.fused.guard import original_class
 from fusedformer.transformer.swap.formula import ReadingRule
 from fusedformer.transformer.swap.mechanism import Swap, apply_swap, swap_of
@@ -83,9 +83,10 @@ class LossRule(ReadingRule):
         takes_labels = _labels_parameter(forward) is not None
         if not takes_labels and module is not plan.model:
             return None
-        wraps_model = any(plan.rule_for(each, "loss") for each in module.modules())
-        if wraps_model and not names_in(forward) & _LOSSES:
-            return None  # It passes its labels on, as PEFT's models do.
+        if not names_in(forward) & _LOSSES:
+            wraps_model = any(plan.rule_for(each, "loss") for each in module.modules())
+            if wraps_model or (module is not plan.model and _find_head(module) is None):
+                return None  # It passes its labels on, as PEFT's models do, or ignores them.
         if takes_labels:
             return self.confirm(module, plan)
         if not any(part == "loss" for _, part in plan.reasons):
@@ -94,10 +95,13 @@ class LossRule(ReadingRule):
 
     def read(self, reader: Reader) -> LanguageModel:
         real_head = _find_head(reader.subject)
+        if real_head is None:
+            raise LeftAlone("it has no single `lm_head`, or linear layer as wide as its vocabulary")
         path = next(name for name, each in reader.subject.named_modules() if each is real_head)
         head = functools.reduce(getattr, path.split("."), reader.root)
+        projection = read_projection(reader, head)
         require_cross_entropy(reader.subject, real_head, reader.guard)
-        return LanguageModel(head, read_projection(reader, head))
+        return LanguageModel(head, projection)
 
     def prepare(self, module: nn.Module) -> None:
         super().prepare(module)
@@ -124,9 +128,11 @@ class LossRule(ReadingRule):
         def fused(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             labels = args[position] if position < len(args) else kwargs.get(name)
             call = self._head_call(module) if module.training and labels is not None else None
-            if call is None:
+            outer = getattr(_thread, "call", None)
+            # A model around this one that has put off the same head may have a loss of its own.
+            if call is None or (outer is not None and outer.head is call.head):
                 return forward(module, *args, **kwargs)
-            outer, _thread.call = getattr(_thread, "call", None), call
+            _thread.call = call
             try:
                 output = forward(module, *args, **kwargs)
             finally:
@@ -152,12 +158,18 @@ def _labels_parameter(forward: Callable[..., Any]) -> tuple[int, str] | None:
     return next(((index, name) for index, name in enumerate(names) if name in _LABELS), None)
 
 
-def _find_head(model: nn.Module) -> nn.Module:
+def _find_head(model: nn.Module) -> nn.Module | None:
+    """What Transformers calls the output embeddings, or else the one layer that looks like them."""
     ask = getattr(type(model), "get_output_embeddings", None)
-    head = (ask and ask(model)) or own_children(model).get("lm_head")
-    if not isinstance(head, nn.Module) or head not in model.modules():
-        raise LeftAlone("its loss is not on the output of an `lm_head`")
-    return head
+    head = ask and ask(model)
+    if isinstance(head, nn.Module) and head in model.modules():
+        return head
+    tables = [each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)]
+    vocabulary = max(tables, default=-1)
+    named = [each for name, each in model.named_modules() if name.split(".")[-1] == "lm_head"]
+    wide = [each for each in model.children() if getattr(each, "out_features", 0) == vocabulary]
+    heads = named or wide
+    return heads[0] if len(heads) == 1 else None
 
 
 def _let_defer(head: nn.Module) -> None:
