@@ -3,6 +3,7 @@
 A plan that knows it can go straight to the allocator, and guards on it before any step has run.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from fusedformer.kernels.runtime.plans.values import Values, concrete
 Layout = tuple[tuple[Any, ...], tuple[Any, ...]]  # Shape and strides, which may hold `Size`s.
 
 # Where the sizes start among the arguments of the functions that make a contiguous tensor.
-_SIZES_FROM = {"empty": 0, "new_empty": 1, "randint": -1}
+_SIZES_FROM = {"empty": 0, "zeros": 0, "new_empty": 1, "new_zeros": 1, "randint": -1}
 
 
 def layout_of(
@@ -44,8 +45,6 @@ def layout_of(
 def _dense(shape: Sequence[Any], order: Sequence[int]) -> Layout:
     """The layout whose axes lie in memory in `order`, outermost first."""
     strides: list[Any] = [1] * len(shape)
-    step = 1
-    for axis in reversed(order):
-        strides[axis] = step
-        step = step * max(shape[axis], 1)
+    for inner, outer in itertools.pairwise(reversed(order)):
+        strides[outer] = strides[inner] * max(shape[inner], 1)
     return tuple(shape), tuple(strides)

@@ -9,6 +9,7 @@ from fusedformer.kernels.runtime import triton_compat
 from fusedformer.kernels.runtime.language import tl
 from fusedformer.kernels.runtime.launch import Launch, run_launch
 from fusedformer.kernels.runtime.plans.sizes import Size
+from fusedformer.kernels.runtime.plans.steps import Effect
 from fusedformer.kernels.runtime.plans.values import ALIGNMENT, Values, concrete, map_leaves
 from fusedformer.kernels.runtime.torch_compat import raw_stream_getter
 
@@ -25,7 +26,7 @@ def record_launch(values: Values, launch: Launch, device: torch.device) -> None:
     else:
         values.script.require_setting(triton_compat.has_launch_hooks, False)
         step = _raw_step(values, launch, launcher, device)
-    values.script.write(step, late=True)
+    values.script.write(step, Effect.WORK)
 
 
 def _pinned(value: Any) -> Any:

@@ -16,6 +16,7 @@ from fusedformer.kernels.runtime.plans.allocations import layout_of
 from fusedformer.kernels.runtime.plans.launches import record_launch
 from fusedformer.kernels.runtime.plans.script import Script
 from fusedformer.kernels.runtime.plans.signature import current_settings, spelled_out
+from fusedformer.kernels.runtime.plans.steps import Effect
 from fusedformer.kernels.runtime.plans.values import Values, concrete
 from fusedformer.kernels.runtime.torch_compat import cuda_allocator, tree_leaves
 
@@ -27,7 +28,12 @@ _FIXED = {
 _ABOUT_LAYOUT = {"shape", "size", "stride", "numel", "is_contiguous", "data_ptr", "storage_offset"}
 # These may return their input.
 _CONVERSIONS = {"contiguous", "to", "flatten", "float", "long", "int"}
-# A second run of these would draw other numbers, or save tensors for the backward pass again.
+_KEEP_SHAPE = {*_CONVERSIONS, "clone", "empty_like"} - {"flatten"}
+# These never copy, given no tensor as an index.
+_VIEWS = {
+    *("__getitem__", "chunk", "detach", "expand", "narrow", "permute", "select", "split"),
+    *("squeeze", "t", "T", "mT", "transpose", "unbind", "unflatten", "unsqueeze", "view"),
+}
 _UNREPEATABLE = ("rand", "dropout", "attach", "scaled_dot_product_attention")
 
 
@@ -55,7 +61,7 @@ class Recorder(TorchFunctionMode):
                 result = function(*args, **dict(zip(bound.kwargs, named, strict=True)))
         finally:
             self.values.close()
-        self.script.write(f"return {self.values.source(result)}", late=True)
+        self.script.finish(self.values.source(result))
         return concrete(result)
 
     def inlines(self) -> bool:
@@ -99,8 +105,7 @@ class Recorder(TorchFunctionMode):
     def call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run `func`, and make that a step."""
         name = _name_of(func)
-        if any(word in name for word in _UNREPEATABLE):
-            self.script.repeatable = False
+        effect = _effect_of(name, args)
         with _recording_with(None):
             self.in_step = True
             result = func(*concrete(args), **{key: concrete(v) for key, v in kwargs.items()})
@@ -110,32 +115,44 @@ class Recorder(TorchFunctionMode):
             layout = layout_of(self.values, name, args, kwargs, result)
             if layout is not None and "empty" in name and _is_on_current_device(result):
                 func, args, kwargs = cuda_allocator(), (*layout, result.dtype), {}
-            self._write_call(func, args, kwargs, result)
+            self._write_call(func, args, kwargs, result, effect)
             if layout is not None:
                 self.values.variable(result).lay_out(*layout, self.values.varies(layout))
+            elif name in _KEEP_SHAPE and result is not args[0]:
+                shape = self.values.variable(args[0]).vector("shape", args[0].shape)
+                self.values.variable(result).know("shape", shape)
         return result
 
     def _write_call(
-        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+        self,
+        func: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        result: Any,
+        effect: Effect,
     ) -> None:
         name, operands = _name_of(func), (*args, *kwargs.values())
         varies = self.values.varies(operands)
         step = f"{self.script.constant(func)}({self._arguments(args, kwargs)})"
         if name in _CONVERSIONS and result is args[0]:
-            if varies:  # At other sizes it might make a copy.
+            if varies and (name == "contiguous" or "memory_format" in kwargs):  # It might copy.
                 self.script.require(f"{step} is {self.values.source(result)}", late=True)
             return
         step = f"{self._target(result, varies, name)} = {step}"
         if self._grad_is_off and any(getattr(x, "requires_grad", 0) for x in tree_leaves(operands)):
             step = f"with {self.script.constant(torch.no_grad)}(): {step}"
-        self.script.write(step, late=True)
+        self.script.write(step, effect)
 
     def _target(self, result: object, varies: bool, step: str) -> str:
         """What to assign the result of a step to. A tensor changed in place keeps its name."""
         if isinstance(result, tuple | list):
             return f"[{', '.join(self._target(member, varies, step) for member in result)}]"
         if isinstance(result, Tensor):
-            return "_" if self.values.knows(result) else self.values.add(result, varies)
+            if not self.values.knows(result):
+                return self.values.add(result, varies)
+            # No view of it may move ahead of the step that gives it a gradient.
+            variable = self.values.variable(result)
+            return variable.name if variable.late and result.requires_grad else "_"
         if result is not None:
             self.script.abandon(f"{step} gave it a {type(result).__name__} that no guard covers")
         return "_"
@@ -174,6 +191,14 @@ def _name_of(func: Any) -> str:
     """The name of a function, a method, or the property that `func` gets."""
     name = getattr(func, "__name__", "")
     return getattr(func.__self__, "__name__", name) if name == "__get__" else name
+
+
+def _effect_of(name: str, args: tuple[Any, ...]) -> Effect:
+    if any(word in name for word in _UNREPEATABLE):
+        return Effect.UNREPEATABLE
+    if name in _VIEWS and not any(isinstance(x, Tensor) for x in tree_leaves(args[1:])):
+        return Effect.NONE
+    return Effect.ALLOCATION if "empty" in name else Effect.WORK
 
 
 def _is_on_current_device(tensor: Tensor) -> bool:

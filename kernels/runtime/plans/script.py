@@ -6,6 +6,8 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+from fusedformer.kernels.runtime.plans.steps import Effect, Step, with_early_guards
+
 Plan = Callable[..., Any]
 
 _TEMPLATE = """\
@@ -22,12 +24,12 @@ class Script:
     """Guards, which look only at the arguments, and then steps.
 
     A plan that does not fit a call returns `NotImplemented`, and the call starts again. A guard on
-    a tensor that a step made is *late*: it stands among the steps, which must bear being repeated.
+    a tensor that a step made is *late*: it stands among the steps.
     """
 
     def __init__(self) -> None:
         self.guards: list[str] = []
-        self.steps: list[str] = []
+        self.steps: list[Step] = []
         self.repeatable = True
         self.obstacle: str | None = None  # Why this call cannot be replayed.
         self._constants: dict[str, Any] = {}
@@ -49,23 +51,35 @@ class Script:
             self._names[id(value)], self._constants[name] = name, value
         return self._names[id(value)]
 
-    def write(self, line: str, late: bool) -> None:
-        (self.steps if late else self.guards).append(line)
+    def write(self, line: str, effect: Effect, late: bool = True) -> None:
+        if late:
+            self.steps.append(Step(line, effect))
+        else:
+            self.guards.append(line)
+        if effect is Effect.UNREPEATABLE:
+            self.repeatable = False
 
     def require(self, condition: str, late: bool = False) -> None:
         """Let the plan serve only calls for which `condition` holds."""
         if condition in self._required:
             return
-        if late and not self.repeatable:
-            self.abandon(f"`{condition}` is known only after a step that cannot be repeated")
         self._required.add(condition)
-        self.write(f"if not ({condition}): return NotImplemented", late)
+        self.write(f"if not ({condition}): return NotImplemented", Effect.GUARD, late)
 
     def require_setting(self, read: Callable[[], object], value: object) -> None:
         self.require(f"{self.constant(read)}() == {self.constant(value)}")
 
     def abandon(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
+
+    def finish(self, result: str) -> None:
+        """Put the steps in order, and end with the source of the `result`."""
+        self.steps = [*with_early_guards(self.steps), Step(f"return {result}", Effect.NONE)]
+        repeatable = True
+        for line, effect in self.steps:
+            repeatable = repeatable and effect is not Effect.UNREPEATABLE
+            if effect is Effect.GUARD and not repeatable:
+                self.abandon(f"`{line}` follows a step that cannot be repeated")
 
     def compile(self, function: Callable[..., Any]) -> Plan:
         """The plan, with the parameters and the name of `function`. Its docstring is its source."""
@@ -76,7 +90,7 @@ class Script:
         source = _TEMPLATE.format(
             parameters=inspect.Signature(bare),
             guards="\n        ".join(self.guards),
-            steps="\n    ".join(self.steps),
+            steps="\n    ".join(step.line for step in self.steps),
         )
         exec(compile(source, f"<launch plan of {function.__name__}>", "exec"), self._constants)
         plan: FunctionType = self._constants.pop("plan")

@@ -12,12 +12,16 @@ import torch
 
 from fusedformer.kernels.runtime.plans.script import Script
 
+_NEUTRAL = {("+", 0), ("-", 0), ("*", 1), ("//", 1)}
+
 
 def _arithmetic(symbol: str, apply: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
     def method(self: "Size", other: object) -> Any:
         left, right = (other, self) if reflected else (self, other)
         if not isinstance(other, int | Size):
             return _pinned(apply, reflected)(self, other)
+        if type(other) is int and (symbol, other) in _NEUTRAL and (symbol in "+*" or not reflected):
+            return self
         source = f"({_source(left)} {symbol} {_source(right)})"
         value = apply(_value(left), _value(right))
         return Size(self.script, source, value, _is_late(left) or _is_late(right))

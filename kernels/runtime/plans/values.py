@@ -1,7 +1,7 @@
 """What a plan calls each value that the recorded function handles."""
 
 import weakref
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from fusedformer.kernels.runtime.plans.script import Script
 from fusedformer.kernels.runtime.plans.signature import SCALARS, walk
 from fusedformer.kernels.runtime.plans.sizes import Size
+from fusedformer.kernels.runtime.plans.steps import Effect
 from fusedformer.kernels.runtime.torch_compat import tensor_guard
 
 ALIGNMENT = 16  # Bytes. Triton specialises on it, and TMA needs it.
@@ -29,13 +30,17 @@ class Variable:
     def lay_out(self, shape: tuple[Any, ...], strides: tuple[Any, ...], varies: bool) -> None:
         """Say how a fresh tensor was allocated, so that the plan need not ask it."""
         self.is_fresh, self.varies = True, varies
-        self._read |= {"shape": list(shape), "stride()": list(strides)}
+        self.know("shape", shape)
+        self.know("stride()", strides)
+
+    def know(self, query: str, sizes: Sequence[Any]) -> None:
+        self._read[query] = list(sizes)
 
     def number(self, query: str, value: int) -> Size:
         """What a query such as `data_ptr()` gives on each call."""
         if query not in self._read:
             name = self.script.variable("n")
-            self.script.write(f"{name} = {self.name}.{query}", self.late)
+            self.script.write(f"{name} = {self.name}.{query}", Effect.NONE, self.late)
             self._read[query] = [Size(self.script, name, value, self.late)]
         size: Size = self._read[query][0]
         return size
@@ -47,7 +52,8 @@ class Variable:
             return list(values)
         if query not in self._read:
             names = [self.script.variable("n") if size is None else "_" for size in fixed]
-            self.script.write(f"[{', '.join(names)}] = {self.name}.{query}", self.late)
+            line = f"[{', '.join(names)}] = {self.name}.{query}"
+            self.script.write(line, Effect.NONE, self.late)
             self._read[query] = [
                 value if name == "_" else Size(self.script, name, value, self.late)
                 for name, value in zip(names, values, strict=True)
@@ -124,7 +130,7 @@ class Values:
 
         def release(_: object) -> None:
             self._variables.pop(key, None)
-            self.script.write(f"del {name}", late=True)
+            self.script.write(f"del {name}", Effect.RELEASE)
 
         self._variables[key] = Variable(self.script, name, True, varies)
         self._watches.append(weakref.ref(tensor, release))

@@ -1,117 +1,30 @@
 """Every op, through changing sizes, strides and alignments: a plan does what the host code does."""
 
-import random
 from functools import partial
 
 import pytest
 import torch
 
 import fusedformer as ff
-from fusedformer.kernels.activation.gated import gated_linear
-from fusedformer.kernels.rope.normed import rms_norm_rope_qk
+from fusedformer.kernels import tiles
+from fusedformer.kernels.runtime import triton_compat
 from fusedformer.kernels.runtime.context import without_plans
 from fusedformer.kernels.runtime.plans.cache import PlanCache
 from fusedformer.kernels.runtime.plans.values import map_leaves
 from fusedformer.kernels.runtime.torch_compat import tree_leaves
+from tests.kernels.runtime.calls import CALLS, CALLS_WITH_OPTIONS, Draw
 
-D = 16
-
-
-class Draw:
-    """The inputs of one call. Its lengths lie around 1, 16 and the edges of tiles."""
-
-    def __init__(self, seed, device, lengths):
-        self.pick, self.device = random.Random(seed).choice, device
-        self.batch, self.length = self.pick([1, 2]), self.pick(lengths)
-        self.keys = self.length + self.pick([0, 0, 1, 15, 16])
-
-    def floats(self, *shape):
-        """Dense, or cut out of wider rows, or shifted by an element."""
-        room, start = self.pick([(0, 0), (0, 0), (0, 0), (16, 0), (3, 1)])
-        wide = torch.randn(*shape[:-1], shape[-1] + room, device=self.device)
-        return wide[..., start : start + shape[-1]]
-
-    def rows(self):
-        return self.floats(self.batch, self.length, D)
-
-    def vector(self):
-        return self.floats(D)
-
-    def heads(self, count, length):
-        return self.floats(self.batch, length, count, D).transpose(1, 2)
-
-    def qkv(self, queries=None):
-        return self.heads(2, queries or self.length), *(self.heads(1, self.keys) for _ in "kv")
-
-    def tables(self):
-        return tuple(self.floats(self.keys, D // 2).clamp(-1, 1) for _ in ("cos", "sin"))
-
-    def integers(self, below, *shape):
-        return torch.randint(below, shape, device=self.device, dtype=torch.int32)
-
-
-def with_options(function, draw, **options):
-    return partial(function, **options), *draw.qkv()
-
-
-def varlen(draw):
-    bounds = torch.tensor([0, draw.length // 2, draw.length], device=draw.device)
-    sizes = (bounds, bounds, draw.length, draw.length)
-    tokens = (draw.floats(draw.length, 2, D) for _ in "qkv")
-    return lambda *qkv: ff.varlen_attention(*qkv, *sizes, causal=True), *tokens
-
-
-def paged(draw):
-    pages = -(-draw.keys // 16)
-    cache = [draw.floats(4, 1, 16, D) for _ in "kv"]
-    options = {"kv_lengths": draw.integers(draw.keys, draw.batch)}
-    options["block_table"] = draw.integers(4, draw.batch, pages)
-    return lambda q: ff.attention(q.detach(), *cache, **options), draw.heads(2, 1)
-
-
-def rotation(function, draw, *weights):
-    cos, sin = draw.tables()
-    return lambda *inputs: function(*inputs, cos, sin), *draw.qkv()[:2], *weights
-
-
-def loss(draw):
-    labels = draw.integers(5, draw.batch, draw.length).long()
-    return lambda x, w: ff.linear_cross_entropy(x, w, labels), draw.rows(), draw.floats(5, D)
-
-
-def mask(draw):
-    return draw.integers(2, draw.batch, 1, draw.length, draw.keys).bool()
-
-
-CALLS = {
-    "layer_norm": lambda d: (lambda x, w: ff.layer_norm(x, D, w, w), d.rows(), d.vector()),
-    "rms_norm": lambda d: (lambda x, w: ff.rms_norm(x, D, w), d.heads(2, d.length), d.vector()),
-    "add_norm": lambda d: (partial(ff.add_norm, dropout_p=0.2), d.rows(), d.rows(), d.vector()),
-    "rope_qk": partial(rotation, ff.rope_qk),
-    "normed rope": lambda d: rotation(rms_norm_rope_qk, d, d.vector(), d.vector()),
-    "swiglu": lambda d: (ff.swiglu, d.rows(), d.rows()),
-    "gated_linear": lambda d: (gated_linear, d.rows(), d.rows(), d.floats(4, D)),
-    "bias_relu": lambda d: (partial(ff.bias_relu_dropout, dropout_p=0.2), d.rows(), d.vector()),
-    "loss": loss,
-    "causal": lambda d: with_options(ff.attention, d, causal=True, q_offset=d.keys - d.length),
-    "GQA decode": lambda d: (ff.attention, *d.qkv(queries=1)),
-    "mask": lambda d: with_options(ff.attention, d, mask=mask(d)),
-    "dropout": lambda d: with_options(ff.attention, d, dropout_p=0.2),
-    "rope": lambda d: with_options(ff.attention, d, rope=ff.RopeTables(*d.tables())),
-    "lse": lambda d: with_options(ff.attention_with_lse, d, window=(3, 3), q_offset=0),
-    "bias": lambda d: (ff.scaled_dot_product_attention, *d.qkv(), d.floats(d.length, d.keys)),
-    "varlen": varlen,
-    "paged": paged,
-}
+LENGTHS = [1, 2, 15, 16, 17, 63, 64, 65, 128, 129, 255, 600]  # Around the edges of tiles.
 
 
 def results(call, inputs, training):
     """The outputs and gradients, and the next random number."""
     torch.manual_seed(1)
-    inputs = [x.detach().requires_grad_(training) for x in inputs]
-    outputs = list(tree_leaves(call(*inputs)))
+    leaves = {id(x): x.detach().requires_grad_(training) for x in inputs}
+    outputs = list(tree_leaves(call(*(leaves[id(x)] for x in inputs))))
     if outputs[0].requires_grad:
-        outputs += torch.autograd.grad(outputs, inputs, [y.detach() for y in outputs])
+        gradients = [y.detach() for y in outputs]
+        outputs += torch.autograd.grad(outputs, list(leaves.values()), gradients)
     return [*outputs, torch.rand(1, device=inputs[0].device)]
 
 
@@ -128,14 +41,14 @@ def misses(monkeypatch):
     return names
 
 
-def assert_planned_alike(name, observe, misses, draws):
+def assert_planned_alike(make_call, observe, misses, draws):
     """Repeat each drawn call until it is replayed whole. What is observed must never change."""
     for step, draw in enumerate(draws):
-        call, *inputs = CALLS[name](draw)
+        call, *inputs = make_call(draw)
         training = step % 3 > 0
         with without_plans():
             expected = observe(call, inputs, training)
-        for _ in range(5):
+        for _ in range(6):
             misses.clear()
             assert observe(call, inputs, training) == expected
             if not misses:
@@ -146,28 +59,105 @@ def assert_planned_alike(name, observe, misses, draws):
 def layout(leaf):
     """All that a kernel or a caller gets, but for addresses and values."""
     if isinstance(leaf, torch.Tensor):
-        return leaf.shape, leaf.stride(), leaf.dtype, leaf.data_ptr() % 16
+        return leaf.shape, leaf.stride(), leaf.dtype, leaf.requires_grad, leaf.data_ptr() % 16
     return type(leaf), getattr(leaf, "value", leaf)
 
 
-@pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_same_launches_with_the_same_arguments(place, name, misses, monkeypatch):
-    log = []
+class LaunchLog(list):
+    """Stands in for Triton's JIT, and runs nothing."""
 
-    def describe(launch, device):
-        log.append((launch.name, launch.grid, map_leaves(layout, launch.args), launch.options))
+    def __init__(self, monkeypatch):
+        for module in ("launch", "plans.launches"):
+            monkeypatch.setattr(f"fusedformer.kernels.runtime.{module}.run_launch", self.run)
+
+    def run(self, launch, device):
+        self.append((launch.name, launch.grid, map_leaves(layout, launch.args), launch.options))
+
+    def observe(self, *call):
+        self.clear()
+        return map_leaves(layout, results(*call)), list(self)
+
+
+class LauncherLog(LaunchLog):
+    """Stands in for the C launcher too. Triton itself says which compiled kernel a launch needs."""
+
+    def __init__(self, monkeypatch):
+        super().__init__(monkeypatch)
+        monkeypatch.setattr(triton_compat, "raw_launcher", self.launcher)
+
+    def run(self, launch, device):
+        binder = launch.kernel.device_caches[device.index][-1]
+        arguments, *specialisation = binder(*launch.args, **launch.options)
+        pairs = zip(launch.kernel.params, arguments.values(), strict=True)
+        values = [None if parameter.is_constexpr else value for parameter, value in pairs]
+        compiled = (launch.kernel, repr(specialisation))
+        stream = torch.cuda.current_stream().cuda_stream
+        self.start(compiled, *(*launch.grid, 1, 1)[:3], stream, *values)
+        return compiled
+
+    def launcher(self, compiled):
+        return triton_compat.RawLauncher(compiled, partial(self.start, compiled), (), False)
+
+    def start(self, compiled, x, y, z, stream, *arguments):
+        pairs = zip(compiled[0].params, arguments, strict=True)
+        read = [value for parameter, value in pairs if not parameter.is_constexpr]
+        self.append((compiled, x, y, z, stream, map_leaves(self.as_read, read)))
+
+    def as_read(self, leaf):
+        if triton_compat.is_descriptor(leaf):
+            return self.as_read(leaf.base), list(leaf.shape), list(leaf.strides)
+        leaf = leaf.data_ptr() if isinstance(leaf, torch.Tensor) else leaf
+        if not isinstance(leaf, int | float):
+            return None
+        return leaf % 512 if leaf > 2**32 else leaf  # The allocator's blocks are aligned to 512.
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_same_launches_with_the_same_arguments(name, misses, monkeypatch):
+    log = LaunchLog(monkeypatch)
+    with ff.interpret():
+        draws = (Draw(seed, "cpu", LENGTHS) for seed in range(18))
+        assert_planned_alike(CALLS[name], log.observe, misses, draws)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CALLS)
+def test_the_launcher_gets_what_the_jit_would_give_it(name, misses, monkeypatch):
+    log = LauncherLog(monkeypatch)
+    draws = (Draw(seed, "cuda", LENGTHS) for seed in range(18))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert_planned_alike(CALLS[name], log.observe, misses, draws)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["causal", "mask", "dropout", "lse", "joined qkv"])
+def test_the_hopper_kernels_too(name, misses, monkeypatch):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs sm_90")
+    log, kernels = LauncherLog(monkeypatch), set()
 
     def observe(*call):
-        log.clear()
-        return map_leaves(layout, results(*call)), log.copy()
+        seen = log.observe(*call)
+        kernels.update(compiled[0].__name__ for compiled, *_ in log)
+        return seen
 
-    lengths = [1, 2, 15, 16, 17, 63, 64, 65, 128, 129, 255, 600]
-    with ff.interpret():
-        for module in ("launch", "plans.launches"):
-            monkeypatch.setattr(f"fusedformer.kernels.runtime.{module}.run_launch", describe)
-        draws = (Draw(seed, place, lengths) for seed in range(18))
-        assert_planned_alike(name, observe, misses, draws)
+    lengths = [128, 129, 192, 255, 256, 600]
+    draws = (Draw(seed, "cuda", lengths, width=64, dtype=torch.bfloat16) for seed in range(18))
+    with tiles.forced(family="hopper"):
+        assert_planned_alike(CALLS[name], observe, misses, draws)
+    assert {"attention_hopper_forward", "attention_hopper_backward"} <= kernels
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("style", range(12))
+@pytest.mark.parametrize("name", CALLS_WITH_OPTIONS)
+def test_options_together(name, style, misses, monkeypatch):
+    log = LauncherLog(monkeypatch)
+    dtype = (torch.float32, torch.bfloat16, torch.float16)[style % 3]
+    draws = (Draw(seed, "cuda", [0, *LENGTHS], style, 64, dtype) for seed in range(12))
+    with torch.autocast("cuda", torch.bfloat16, enabled=style % 4 == 3):
+        assert_planned_alike(CALLS_WITH_OPTIONS[name], log.observe, misses, draws)
 
 
 def bits(*call):
@@ -178,11 +168,11 @@ def bits(*call):
 @pytest.mark.parametrize("name", CALLS)
 def test_the_same_bits(name, device, misses):
     draws = (Draw(seed, device, [1, 15, 16, 17, 33]) for seed in range(8))
-    assert_planned_alike(name, bits, misses, draws)
+    assert_planned_alike(CALLS[name], bits, misses, draws)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["add_norm", "normed rope", "swiglu", "GQA decode"])
 def test_the_same_bits_from_triton_s_launcher(name, misses):
     draws = (Draw(seed, "cuda", [1, 16, 17]) for seed in range(6))
-    assert_planned_alike(name, bits, misses, draws)
+    assert_planned_alike(CALLS[name], bits, misses, draws)
