@@ -1,6 +1,7 @@
 """The norms as PyTorch ops."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from fusedformer.kernels.norm.formula import empty_statistics
 from fusedformer.kernels.norm.forward import NO_BRANCH, Branch, launch_forward
 from fusedformer.kernels.reference import norm as reference
 from fusedformer.kernels.runtime.op import differentiable, naive_gradients, opaque
+from fusedformer.kernels.runtime.plans.cache import planned
 
 
 def _allocate_norm(
@@ -143,8 +145,8 @@ def _backward(
     grad_h: Tensor | None,
     x_dtype: torch.dtype | None = None,
     x_bias_dtype: torch.dtype | None = None,
-) -> Gradients:
-    """The wanted gradients of either op. `x` and `x_bias` are wanted if they have a dtype."""
+) -> Sequence[Tensor | None]:
+    """The `Gradients` of either op. `x` and `x_bias` are wanted if they have a dtype."""
     h, statistics, weight, bias, keys = ctx.saved_tensors
     needs = ctx.needs_input_grad
     if grad_out is None or torch.is_grad_enabled():
@@ -156,19 +158,42 @@ def _backward(
         dx_bias = dx.reshape(-1, h.shape[-1]).sum(0) if dx is not None and wants_sum else None
         return Gradients(dh, dx, dweight, dbias, dx_bias)
 
-    # Without dropout or a cast, the residual and the branch get one and the same tensor.
-    shared = needs[0] and keys is None and x_dtype == h.dtype
-    dtypes = (
+    return _first_derivatives(
+        grad_out,
+        grad_h,
+        h,
+        statistics,
+        weight,
+        keys,
+        (ctx.dropout_p, *ctx.options),
         h.dtype if needs[0] else None,
-        None if shared else x_dtype,
+        x_dtype,
         weight.dtype if needs[1] else None,
         bias.dtype if needs[2] else None,
         x_bias_dtype,
     )
-    settings: tuple[Any, ...] = (ctx.dropout_p, *ctx.options, *dtypes)
+
+
+@planned
+def _first_derivatives(
+    grad_out: Tensor,
+    grad_h: Tensor | None,
+    h: Tensor,
+    statistics: Tensor,
+    weight: Tensor | None,
+    keys: Tensor | None,
+    options: tuple[Any, ...],
+    h_dtype: torch.dtype | None,
+    x_dtype: torch.dtype | None,
+    *parameters: torch.dtype | None,
+) -> tuple[Tensor | None, ...]:
+    # Without dropout or a cast, the residual and the branch get one and the same tensor.
+    shared = keys is None and x_dtype == h_dtype
+    dtypes = (h_dtype, None if shared else x_dtype, *parameters)
+    settings: tuple[Any, ...] = (*options, *dtypes)
     found = iter(_gradients_op(grad_out, grad_h, h, statistics, weight, keys, *settings))
-    dh, dx, dweight, dbias, dx_bias = [None if dtype is None else next(found) for dtype in dtypes]
-    return Gradients(dh, dh if shared else dx, dweight, dbias, dx_bias)
+    dh, dx, *others = [None if dtype is None else next(found) for dtype in dtypes]
+    return dh, dh if shared else dx, *others
 
 
 def _naive_backward(
@@ -191,16 +216,16 @@ def _naive_backward(
     return [dh if dh is None or grad_h is None else dh + grad_h, *parameters]
 
 
-def _norm_backward(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    found = _backward(ctx, grad_out, None)
-    return found.h, found.weight, found.bias, None, None, None, None
+def _norm_backward(ctx: Any, grad_out: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
+    dh, _, dweight, dbias, _ = _backward(ctx, grad_out, None)
+    return dh, dweight, dbias, None, None, None, None
 
 
 def _add_norm_backward(
     ctx: Any, grad_out: Tensor | None, _: None, grad_h: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    needs = ctx.needs_input_grad[7:9]
-    dtypes = [dtype if need else None for dtype, need in zip(ctx.branch_dtypes, needs, strict=True)]
+    needs, (x_dtype, x_bias_dtype) = ctx.needs_input_grad, ctx.branch_dtypes
+    dtypes = x_dtype if needs[7] else None, x_bias_dtype if needs[8] else None
     dh, dx, dweight, dbias, dx_bias = _backward(ctx, grad_out, grad_h, *dtypes)
     return dh, dweight, dbias, None, None, None, None, dx, dx_bias, None, None
 

@@ -13,6 +13,7 @@ from fusedformer.kernels.runtime.torch_compat import (
     constant_when_compiled,
     in_forward_ad,
     in_functorch_transform,
+    is_intercepted,
 )
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -45,7 +46,7 @@ def expects_kernels(tensor: torch.Tensor) -> bool:
 
 def uses_kernels(tensor: torch.Tensor) -> bool:
     """Whether ops on `tensor` run Triton, as opposed to PyTorch."""
-    if not expects_kernels(tensor):
+    if not (tensor.is_cuda or expects_kernels(tensor)):
         return False
     if in_forward_ad():
         warn_fallback("the kernels have no forward-mode derivative")
@@ -60,7 +61,7 @@ def interpret(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
 
 
 @functools.cache
-def _properties(device: torch.device) -> tuple[int, int]:
+def _properties(device: torch.device | int) -> tuple[int, int]:
     found = torch.cuda.get_device_properties(device)
     return found.major * 10 + found.minor, found.multi_processor_count
 
@@ -76,6 +77,20 @@ def multiprocessors(device: torch.device) -> int:
     if device.type == "cuda":
         return _properties(device)[1]
     return 132 if device.type == "meta" else 4
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """A quick test, which the usual eager call passes, that the kernels can take `tensor`."""
+    return (
+        not torch.compiler.is_dynamo_compiling()
+        and type(tensor) is torch.Tensor
+        and tensor.is_cuda
+        and tensor.dtype in DTYPES
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or is_intercepted())
+        and HAS_TRITON
+        and _properties(tensor.get_device())[0] >= OLDEST_ARCHITECTURE
+    )
 
 
 def unsupported(tensor: torch.Tensor) -> str | None:
@@ -98,7 +113,7 @@ def unsupported(tensor: torch.Tensor) -> str | None:
 
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
     """The lower precision that autocast asks for on `tensor`'s device, if it is on."""
-    kind = tensor.device.type
+    kind = "cuda" if tensor.is_cuda else tensor.device.type
     if kind != "meta" and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return None

@@ -58,7 +58,7 @@ def one_step(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if torch.compiler.is_compiling() or thread.recorder is None:
+        if torch.compiler.is_dynamo_compiling() or thread.recorder is None:
             return function(*args, **kwargs)
         return cast(R, thread.recorder.call(function, args, kwargs))
 

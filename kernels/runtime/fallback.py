@@ -3,7 +3,13 @@
 import torch
 from torch import Tensor
 
-from fusedformer.kernels.runtime.backend import MAX_HEAD_DIM, offline, unsupported, uses_kernels
+from fusedformer.kernels.runtime.backend import (
+    MAX_HEAD_DIM,
+    is_ordinary,
+    offline,
+    unsupported,
+    uses_kernels,
+)
 from fusedformer.kernels.runtime.routes import (
     FallbackWarning,
     Route,
@@ -24,6 +30,8 @@ __all__ = [
     "warn_fallback",
 ]
 
+_ORDINARY = (Tensor, torch.nn.Parameter, type(None))
+
 
 def left_to_compiler(backend: str = "auto") -> bool:
     """Whether a drop-in norm, RoPE or activation is to run the code that it replaced.
@@ -40,8 +48,10 @@ def left_to_compiler(backend: str = "auto") -> bool:
 def obstacle(x: Tensor, *others: Tensor | None) -> str | None:
     """Why the kernels cannot serve a call on `x` and these further operands; None if they can."""
     for tensor in (x, *others):
-        if hasattr(tensor, "__tensor_flatten__"):
+        if type(tensor) not in _ORDINARY and hasattr(tensor, "__tensor_flatten__"):
             return "the kernels take ordinary tensors, and got a sharded, quantised or nested one"
+    if is_ordinary(x):
+        return None
     if in_jit_trace():
         return "the kernels cannot run under torch.jit.trace"
     return unsupported(x)

@@ -4,6 +4,7 @@ A registered op costs about 20 microseconds more per forward and backward than a
 `autograd.Function`, so eager calls go straight to the launcher, and only tracing sees the op.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from fusedformer.kernels.runtime.context import no_grad, one_step
 from fusedformer.kernels.runtime.plans.cache import planned
 from fusedformer.kernels.runtime.plans.signature import PLAIN_TENSORS
-from fusedformer.kernels.runtime.torch_compat import apply_function
+from fusedformer.kernels.runtime.torch_compat import bare_function
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -32,9 +33,13 @@ def _register(
     mutates: Sequence[str] = (),
 ) -> Any:
     name = f"fusedformer::{name}"
-    op = torch.library.custom_op(name, launcher, mutates_args=mutates, schema=schema)
+    op = torch.library.custom_op(name, planned(launcher), mutates_args=mutates, schema=schema)
     op.register_fake(allocate)
     return op
+
+
+def _planned_as(launcher: Callable[P, R], call: Callable[..., Any]) -> Callable[P, R]:
+    return planned(functools.wraps(launcher)(call))
 
 
 def opaque(
@@ -53,13 +58,13 @@ def opaque(
     A launcher that writes into the arguments named in `mutates` returns None.
     Pass arguments by position. `launcher` is `planned`, so it must meet what that asks.
     """
-    run = cast(Callable[..., Any], planned(launcher))
+    run = cast(Callable[..., Any], launcher)
     op = _register(name, run, allocate, schema, mutates)
 
     def call(*args: Any) -> Any:
         return op(*args) if is_traced(args[0]) else run(*args)
 
-    return cast(Callable[P, R], call)
+    return _planned_as(launcher, call)
 
 
 def differentiable(
@@ -76,7 +81,7 @@ def differentiable(
     `torch.library.register_autograd`. `backward` launches its kernels through an `opaque` op, or
     returns `naive_gradients` when gradient mode is on, which means a second derivative is wanted.
     """
-    run = cast(Callable[..., Any], planned(launcher))
+    run = cast(Callable[..., Any], launcher)
     op = _register(name, run, allocate, schema)
     op.register_autograd(
         backward, setup_context=lambda ctx, inputs, output: save(ctx, inputs, output)
@@ -88,16 +93,11 @@ def differentiable(
         save(ctx, args[:-1], output)
         return output
 
-    methods = {
-        "forward": staticmethod(forward),
-        "backward": staticmethod(lambda ctx, *gradients: (*backward(ctx, *gradients), None)),
-    }
-    function: Any = type(f"fused_{name}", (torch.autograd.Function,), methods)
+    def backward_of_all(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        return (*backward(ctx, *gradients), None)
 
-    @one_step
-    def attach(*args: Any) -> Any:
-        """Make the last argument, which is hidden in a tuple, the op's output for the others."""
-        return apply_function(function, args)
+    # It makes its last argument, which is hidden in a tuple, the op's output for the others.
+    attach = one_step(bare_function(f"fused_{name}", forward, backward_of_all))
 
     def call(*args: Any) -> Any:
         if is_traced(args[0]):
@@ -110,7 +110,7 @@ def differentiable(
                     return attach(*args, (output,))
         return run(*args)
 
-    return cast(Callable[P, R], call)
+    return _planned_as(launcher, call)
 
 
 def naive_gradients(

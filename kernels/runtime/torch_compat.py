@@ -28,7 +28,7 @@ def in_jit_trace() -> bool:
 
 def in_forward_ad() -> bool:
     """Whether a `dual_level` is open, so that tensors may carry tangents."""
-    return not torch.compiler.is_compiling() and torch.autograd.forward_ad._current_level >= 0
+    return torch.autograd.forward_ad._current_level >= 0 and not torch.compiler.is_compiling()
 
 
 def in_fake_mode() -> bool:
@@ -124,9 +124,14 @@ def cuda_allocator() -> Callable[..., Tensor]:
     return torch._C._dynamo.guards._empty_strided_cuda
 
 
-def apply_function(function: type[torch.autograd.Function], args: tuple[Any, ...]) -> Any:
-    """`function.apply(*args)`, without the Python layer that only `torch.func` needs."""
-    return cast(Any, super(torch.autograd.Function, function)).apply(*args)
+def bare_function(
+    name: str, forward: Callable[..., Any], backward: Callable[..., Any]
+) -> Callable[..., Any]:
+    """The `apply` of a new `autograd.Function`, without the Python that `torch.func` needs."""
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+    function._backward_cls.apply = backward
+    return cast(Callable[..., Any], cast(Any, super(torch.autograd.Function, function)).apply)
 
 
 def abandon_capture(device: torch.device, pool: tuple[int, int]) -> None:

@@ -38,8 +38,12 @@ def raw_launcher(compiled: Any) -> RawLauncher | None:
 
 def has_launch_hooks() -> bool:
     """Whether a profiler, such as Proton, wants to hear of each launch."""
-    hook = triton.knobs.runtime.launch_enter_hook
-    return bool(getattr(hook, "calls", hook))
+    return bool(getattr(triton.knobs.runtime.launch_enter_hook, "calls", True))
+
+
+def no_launch_hooks(name_of: Callable[[object], str]) -> str:
+    """`not has_launch_hooks()` as source, which saves a plan the call."""
+    return f"not {name_of(triton.knobs.runtime)}.launch_enter_hook.calls"
 
 
 def bind(kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) -> list[tuple[Any, Any]]:

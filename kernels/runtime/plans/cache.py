@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fusedformer.kernels.runtime.backend import expects_kernels
 from fusedformer.kernels.runtime.context import process, thread, without_plans
@@ -121,7 +121,9 @@ class PlanCache:
 
 def _may_record(args: tuple[Any, ...]) -> bool:
     first = args[0] if args else None
-    if not isinstance(first, Tensor) or not expects_kernels(first) or is_intercepted():
+    if not isinstance(first, Tensor) or not expects_kernels(first):
+        return False
+    if is_intercepted() or is_compiling():
         return False
     return not (first.is_cuda and torch.cuda.is_current_stream_capturing())
 
@@ -146,7 +148,7 @@ def planned(function: Callable[P, R]) -> Callable[P, R]:
     caches.append(cache)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
+        if is_dynamo_compiling():
             return function(*args, **kwargs)
         if process.watchers:  # A recording is one of them.
             for observe in _observers:

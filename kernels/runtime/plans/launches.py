@@ -24,7 +24,7 @@ def record_launch(values: Values, launch: Launch, device: torch.device) -> None:
     if launcher is None or triton_compat.has_launch_hooks():
         step = _public_step(values, launch, device)
     else:
-        values.script.require_setting(triton_compat.has_launch_hooks, False)
+        values.script.require(triton_compat.no_launch_hooks(values.script.constant))
         step = _raw_step(values, launch, launcher, device)
     values.script.write(step, Effect.WORK)
 

@@ -24,8 +24,10 @@ from fusedformer.kernels.runtime.torch_compat import cuda_allocator, tree_leaves
 _FIXED = {
     *("dtype", "device", "layout", "ndim", "dim", "requires_grad", "element_size", "itemsize"),
     *("is_cuda", "is_cpu", "is_meta", "is_nested", "is_floating_point", "promote_types"),
+    "get_device",
 }
 _ABOUT_LAYOUT = {"shape", "size", "stride", "numel", "is_contiguous", "data_ptr", "storage_offset"}
+_ON_SIZES = {"sym_max": max, "sym_min": min}
 # These may return their input.
 _CONVERSIONS = {"contiguous", "to", "flatten", "float", "long", "int"}
 _KEEP_SHAPE = {*_CONVERSIONS, "clone", "empty_like"} - {"flatten"}
@@ -34,7 +36,7 @@ _VIEWS = {
     *("__getitem__", "chunk", "detach", "expand", "narrow", "permute", "select", "split"),
     *("squeeze", "t", "T", "mT", "transpose", "unbind", "unflatten", "unsqueeze", "view"),
 }
-_UNREPEATABLE = ("rand", "dropout", "attach", "scaled_dot_product_attention")
+_UNREPEATABLE = ("rand", "dropout", "apply", "scaled_dot_product_attention")
 
 
 class Recorder(TorchFunctionMode):
@@ -78,6 +80,8 @@ class Recorder(TorchFunctionMode):
         name, kwargs = _name_of(func), kwargs or {}
         if thread.recorder is not self or name in _FIXED:
             return func(*args, **kwargs)
+        if name in _ON_SIZES:
+            return _ON_SIZES[name](*args)
         if name in _ABOUT_LAYOUT:
             answer = func(*concrete(args), **kwargs)
             return self._answer(name, answer, args[0], *args[1:], **kwargs)

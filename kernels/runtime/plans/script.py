@@ -94,6 +94,7 @@ class Script:
         )
         exec(compile(source, f"<launch plan of {function.__name__}>", "exec"), self._constants)
         plan: FunctionType = self._constants.pop("plan")
-        plan.__defaults__, plan.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+        inner = inspect.unwrap(function)
+        plan.__defaults__, plan.__kwdefaults__ = inner.__defaults__, inner.__kwdefaults__
         plan.__qualname__, plan.__doc__ = function.__qualname__, source
         return plan
