@@ -50,9 +50,7 @@ def _narrow(values: Any) -> Any:
 
 
 class RepairedBuilder(InterpreterBuilder):  # type: ignore[misc]
-    """Computes as a GPU would, and counts the multiplications in `tl.dot`."""
-
-    multiplies = 0
+    """Computes as a GPU would."""
 
     def begin(self, name: str, arguments: tuple[Any, ...], programs: list[tuple[int, ...]]) -> None:
         """Called before each launch. A subclass may check it, and reorder `programs`."""
@@ -93,7 +91,6 @@ class RepairedBuilder(InterpreterBuilder):  # type: ignore[misc]
         left, right = _widen(a).data, _widen(b).data
         if a.dtype.scalar == tl.float32 and precision.name == "TF32":
             left, right = to_tf32(left), to_tf32(right)
-        RepairedBuilder.multiplies += left.size * right.shape[-1]
         # Summing in float64 makes the result independent of which operand is the transposed one.
         product = left.astype(np.float64) @ right.astype(np.float64) + total.data
         return TensorHandle(product.astype(total.data.dtype), total.dtype.scalar)

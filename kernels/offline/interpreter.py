@@ -14,7 +14,6 @@ from triton.runtime import interpreter as stock
 from triton.runtime.jit import JITFunction
 
 from fusedformer.kernels.offline.arithmetic import OPTIONS, RepairedBuilder
-from fusedformer.kernels.offline.memory import CheckedBuilder
 from fusedformer.kernels.runtime.language import tl
 from fusedformer.kernels.runtime.launch import Launch
 
@@ -31,17 +30,6 @@ def interpreting_with(builder: type[RepairedBuilder]) -> Iterator[None]:
         yield
     finally:
         _builders.pop()
-
-
-def checked() -> contextlib.AbstractContextManager[None]:
-    return interpreting_with(CheckedBuilder)
-
-
-@contextlib.contextmanager
-def count_multiplies() -> Iterator[Callable[[], int]]:
-    """Yield a function that gives the multiplications `tl.dot` has done since the block began."""
-    start = RepairedBuilder.multiplies
-    yield lambda: RepairedBuilder.multiplies - start
 
 
 @functools.cache

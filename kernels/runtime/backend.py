@@ -1,6 +1,5 @@
 """Which tensors run the Triton kernels, and what their device can do."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 
 from fusedformer.kernels.runtime.language import HAS_TRITON
-from fusedformer.kernels.runtime.routes import FallbackWarning, _warned, warn_fallback  # noqa: F401
+from fusedformer.kernels.runtime.routes import warn_fallback
 from fusedformer.kernels.runtime.torch_compat import (
     constant_when_compiled,
     in_forward_ad,
@@ -52,12 +51,6 @@ def uses_kernels(tensor: torch.Tensor) -> bool:
         warn_fallback("the kernels have no forward-mode derivative")
         return False
     return True
-
-
-def interpret(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
-    from fusedformer.kernels import offline as modes
-
-    return modes.interpret(enabled)
 
 
 @functools.cache
