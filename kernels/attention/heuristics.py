@@ -211,6 +211,8 @@ def _preferred(kernel: str, architecture: int, variant: Variant) -> Tiles:
     entries = table[kernel, "half" if half else "full"]
     if architecture == 90 and variant.presplit:
         entries = _HOPPER_PRESPLIT[kernel]
+    elif variant.presplit and (kernel, variant.dim) == ("forward", 128):
+        return Tiles(32, 32, 4, 2)  # Without wgmma, the parts of 64 queries overflow the registers.
     tiles = next(Tiles(*entry[1:]) for entry in entries if variant.dim <= entry[0])
     return _for_features(kernel, architecture, variant, tiles) if half else tiles
 

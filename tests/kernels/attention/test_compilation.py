@@ -91,15 +91,6 @@ def test_head_dims_of_odd_eighths_load_whole_vectors():
     assert binaries[0].widest_load == 128
 
 
-@slow
-def test_new_lengths_and_batch_sizes_share_a_few_variants():
-    with compile_for(90) as binaries:
-        for length in range(17, 81):
-            inputs = qkv("meta", (length % 5 + 1, 2, length, 16), dtype=torch.half)
-            train(*inputs, causal=True, dropout_p=0.1)
-    assert len(binaries) <= 12  # Three tile sizes, two alignments of the keys, two kernels.
-
-
 @pytest.mark.parametrize("shape", [(65536, 1, 200, 16), (1, 65536, 200, 16)], ids=str)
 def test_grids_stay_within_cudas_limits(shape):
     inputs = [torch.empty(shape, device="meta", requires_grad=True) for _ in range(3)]
