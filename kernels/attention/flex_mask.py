@@ -13,7 +13,7 @@ from fusedformer.kernels.attention.device.block_mask import (
     VISIBLE,
 )
 from fusedformer.kernels.attention.launch_block_mask import count_blocks, join_blocks, pack_blocks
-from fusedformer.kernels.attention.layout import empty_with_aligned_rows
+from fusedformer.kernels.attention.layout import aligned
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -64,7 +64,9 @@ def _chunks(places: Tensor) -> list[Tensor]:
 
 
 def _in_aligned_rows(values: Tensor, dtype: torch.dtype) -> Tensor:
-    return empty_with_aligned_rows(values, values.shape, dtype).copy_(values)
+    columns = values.shape[3]
+    padded = values.new_empty((*values.shape[:3], aligned(columns)), dtype=dtype)
+    return padded[..., :columns].copy_(values)
 
 
 def _flex_states(mask: "BlockMask") -> Tensor:

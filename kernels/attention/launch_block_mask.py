@@ -1,7 +1,5 @@
 """From a dense mask or bias to what `device/block_mask.py` describes, and from bits back."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -12,12 +10,7 @@ from fusedformer.kernels.attention.device.block_mask import (
     bit_of,
     thread_of,
 )
-from fusedformer.kernels.attention.layout import (
-    ALIGNMENT,
-    compact,
-    empty_with_aligned_rows,
-    has_aligned_rows,
-)
+from fusedformer.kernels.attention.layout import ALIGNMENT, aligned, compact, has_aligned_rows
 from fusedformer.kernels.attention.portable.block_mask import attention_block_mask
 from fusedformer.kernels.common.strided import Strided, broadcast_strides, strided
 from fusedformer.kernels.runtime.launch import launch
@@ -29,38 +22,38 @@ def count_blocks(length: int) -> int:
 
 
 def _stored_blocks(length: int) -> int:
-    """One only for a broadcast axis, or `torch.compile` would make a graph for each side of 64."""
-    return 1 if length == 1 else torch.sym_max(count_blocks(length), 2)
+    """Whole pairs. So one block means a broadcast axis, and no graph or plan splits at 64."""
+    return 1 if length == 1 else count_blocks(length + MASK_BLOCK_SIZE) // 2 * 2
 
 
 def _allocate(source: Tensor, average_masked_rows: bool) -> list[Tensor]:
     """The block mask, in aligned rows so that no length changes the compiled code, and any bits."""
     batch, heads, q_len, k_len = source.shape
-    blocks = (batch, heads, _stored_blocks(q_len), _stored_blocks(k_len))
-    results = [empty_with_aligned_rows(source, blocks, torch.int8)]
+    strips, columns = (batch, heads, _stored_blocks(q_len)), _stored_blocks(k_len)
+    results = [source.new_empty((*strips, 1 if k_len == 1 else aligned(columns)), dtype=torch.int8)]
     if source.dtype == torch.bool:
-        results.append(source.new_empty((*blocks, BLOCK_WORDS), dtype=torch.int32))
+        results.append(source.new_empty((*strips, columns, BLOCK_WORDS), dtype=torch.int32))
     return results
 
 
 def _run(source: Tensor, average_masked_rows: bool) -> list[Tensor]:
     results = _allocate(source, average_masked_rows)
     block_mask, *bits = results
-    _, heads, q_len, k_len = source.shape
+    batch, heads, q_len, k_len = source.shape
+    rows, columns = _stored_blocks(q_len), _stored_blocks(k_len)
     unit = ALIGNMENT if has_aligned_rows(source) else 1
     *strides, key_stride = broadcast_strides(source)
     # A row or column that is broadcast fills its blocks, which then serve the whole axis.
     q_len, k_len = (MASK_BLOCK_SIZE if length == 1 else length for length in (q_len, k_len))
-    columns = 1 if average_masked_rows else block_mask.shape[3]
     launch(
         attention_block_mask,
-        (math.prod(block_mask.shape[:3]) * columns,),
+        (batch * heads * rows * (1 if average_masked_rows else columns),),
         source.device,
         source,
         strided(block_mask),
         Strided(bits[0], *bits[0].stride()[:4]) if bits else None,
         *(stride // unit for stride in strides),
-        *(key_stride, heads, q_len, k_len // unit, *block_mask.shape[2:]),
+        *(key_stride, heads, q_len, k_len // unit, rows, columns),
         UNIT=unit,
         AVERAGE_MASKED_ROWS=average_masked_rows,
     )

@@ -1,7 +1,5 @@
 """How attention's tensors lie in memory, and copies of those that would be read slowly."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -20,13 +18,6 @@ def has_aligned_rows(tensor: Tensor) -> bool:
     *strides, last = broadcast_strides(tensor)
     sizes = (*strides, tensor.shape[-1], tensor.storage_offset())
     return last == 1 and all(size % ALIGNMENT == 0 for size in sizes)
-
-
-def empty_with_aligned_rows(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Four-dimensional, on the device of `like`, with gaps after its rows."""
-    _, heads, rows, columns = shape
-    step = aligned(columns)
-    return like.new_empty_strided(shape, (heads * rows * step, rows * step, step, 1), dtype=dtype)
 
 
 def compact(mask_or_bias: Tensor) -> Tensor:

@@ -20,12 +20,17 @@ if TYPE_CHECKING:
 class PreparedMask(NamedTuple):
     """What `prepare_mask` returns. Only `shape`, `device` and `dense()` are public."""
 
-    shape: tuple[int, ...]
+    # `[*shape, 0]`. Launch plans and compiled graphs let a tensor's sizes vary, but not a tuple's.
+    extent: Tensor
     blind_rows: BlindRows
     # The bool mask itself where no kernels run, else the bits of `device/block_mask.py`.
     data: Tensor
     block_mask: Tensor | None = None
     slots: Tensor | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.extent.shape[:4])
 
     @property
     def device(self) -> torch.device:
@@ -55,10 +60,11 @@ def prepare_mask(mask: "Tensor | BlockMask", *, blind_rows: BlindRows = "zeros")
     if not isinstance(mask, Tensor) and is_block_mask(mask):
         if blind_rows != "zeros":
             raise ValueError(f"blind_rows must be 'zeros' for a BlockMask, got {blind_rows!r}.")
+        extent = mask.kv_indices.new_empty((*mask.shape, 0))
         if not uses_kernels(mask.kv_indices):
-            return PreparedMask(tuple(mask.shape), blind_rows, dense_block_mask(mask))
+            return PreparedMask(extent, blind_rows, dense_block_mask(mask))
         block_mask, bits, slots = pack_block_mask(mask)
-        return PreparedMask(tuple(mask.shape), blind_rows, bits, block_mask, slots)
+        return PreparedMask(extent, blind_rows, bits, block_mask, slots)
     return _prepare_dense(mask, blind_rows)
 
 
@@ -66,8 +72,8 @@ def prepare_mask(mask: "Tensor | BlockMask", *, blind_rows: BlindRows = "zeros")
 def _prepare_dense(mask: object, blind_rows: BlindRows) -> PreparedMask:
     checks.check_blind_rows(blind_rows)
     dense = checks.check_mask(mask)
-    shape = tuple(dense.shape)
+    extent = dense.new_empty((*dense.shape, 0))
     if not uses_kernels(dense):
-        return PreparedMask(shape, blind_rows, compact(dense).clone().expand(shape))
+        return PreparedMask(extent, blind_rows, compact(dense).clone().expand(dense.shape))
     block_mask, bits = pack_mask(dense, blind_rows == "mean")
-    return PreparedMask(shape, blind_rows, bits, block_mask)
+    return PreparedMask(extent, blind_rows, bits, block_mask)

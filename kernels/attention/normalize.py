@@ -125,16 +125,17 @@ def _with_mask(p: Problem, mask: Tensor | PreparedMask | None, blind_rows: Blind
     checks.check_blind_rows(blind_rows, p.banded or p.kv_lengths is not None)
     if mask is None:
         return p
-    if not isinstance(mask, PreparedMask):
-        dense = checks.check_mask(mask)
-        mask = PreparedMask(tuple(dense.shape), blind_rows, dense)
-    checks.check_prepared_for(blind_rows, mask.blind_rows)
-    check_device("mask", mask.data, p.q.device)
-    checks.check_broadcasts("mask", mask.shape, p)
+    if isinstance(mask, PreparedMask):
+        checks.check_prepared_for(blind_rows, mask.blind_rows)
+    else:
+        mask = checks.check_mask(mask)
+    data = mask if isinstance(mask, Tensor) else mask.data
+    check_device("mask", data, p.q.device)
+    checks.check_broadcasts("mask", tuple(mask.shape), p)
     p = p._replace(average_masked_rows=blind_rows == "mean")
-    if mask.block_mask is None:
-        return p._replace(mask=mask.data)
-    return p._replace(mask_bits=mask.data, mask_slots=mask.slots, block_mask=mask.block_mask)
+    if isinstance(mask, Tensor) or mask.block_mask is None:
+        return p._replace(mask=data)
+    return p._replace(mask_bits=data, mask_slots=mask.slots, block_mask=mask.block_mask)
 
 
 def _with_offset(p: Problem, q_offset: int | Tensor | None, rope: RopeTables | None) -> Problem:

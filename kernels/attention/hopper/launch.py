@@ -40,7 +40,7 @@ def _layout(swizzle: int, bits: int, rank: int) -> Any:
 
 def _blocks(tensor: Tensor, rows: int = _WGMMA_M) -> Any:
     """The descriptor by which TMA moves `rows` rows of one head of a `[B, H, L, D]`."""
-    shape, width = list(tensor.shape), tensor.shape[3]
+    shape, width = list(tensor.shape), int(tensor.shape[3])
     # An axis of size 1 may have any stride in PyTorch, but not in TMA.
     strides = [
         step if size > 1 else width for size, step in zip(shape, tensor.stride(), strict=True)

@@ -87,6 +87,10 @@ def attention_block_mask(
     offsets = wide(batch) * batch_stride + wide(head) * head_stride + wide(queries) * query_stride
     rows, inside = source + offsets * UNIT, queries < q_len
 
+    padding = block_columns + tl.arange(0, 16)  # Never read, but an op must write all its output.
+    is_padding = (first == 0) & (padding < block_mask.seq)
+    tl.store(address(block_mask, batch, head, row, padding), 0, is_padding)
+
     forced = 0
     if AVERAGE_MASKED_ROWS:
         # A fully masked row averages all keys, so no tile may be skipped under it.

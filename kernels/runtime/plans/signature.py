@@ -51,7 +51,7 @@ def signature_of(bound: inspect.BoundArguments) -> Signature | None:
         for source, value in walk(name, argument):
             if isinstance(value, Tensor) and _is_dense(value):
                 # The first tensor's width is compiled into the kernels, so it is never a size.
-                width = value.shape[-1:] if not sizes else None
+                width = value.shape[-1:] if not sizes and value.is_floating_point() else None
                 kind.append((value.dtype, value.device, value.requires_grad, value.ndim, width))
                 sizes |= _sizes_of(source, value)
             elif type(value) is int and source == name:
