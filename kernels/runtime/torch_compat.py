@@ -205,6 +205,12 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def parameter_of(module: nn.Module, name: str) -> Any:
+    """`getattr(module, name)`, at a fifth of the cost if that is a parameter."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """The live table of `module`'s buffers."""
     return module._buffers

@@ -50,7 +50,8 @@ class Padded:
         self.mask = None if mask is None else checked_mask(mask).bool()[:, None]
 
     def attend(self, module: MultiHeadedAttention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if module.__dict__.get("attn") is not None:  # They would be an earlier call's.
+        # They would be an earlier call's. Dynamo 2.11 cannot look, because `attn` is a property.
+        if torch.compiler.is_compiling() or module.__dict__.get("attn") is not None:
             module.attn = None
         q, k, v = (split_heads(module, x).transpose(1, 2) for x in (q, k, v))
         out = attention(

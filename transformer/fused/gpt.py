@@ -84,7 +84,7 @@ def causal_attention(
     heads = heads_of(module)
     first, length = heads[0], qkv.size(1)
     check_context(length, first.tril.size(0))
-    q, k, v = (x.unflatten(-1, (len(heads), -1)).transpose(1, 2) for x in split_evenly(qkv, 3))
+    q, k, v = split_evenly(qkv, 3, len(heads))
     rotary = getattr(first, "rotary", None)  # Pasted classes have no such attribute.
     out = attention(
         q,

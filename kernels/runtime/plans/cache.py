@@ -83,7 +83,7 @@ class PlanCache:
         else:
             if recorder.script.obstacle is None:
                 self.add(recorder.script.compile(self.function), current_settings())
-            elif history.inlines_all and not recorder.script.repeatable:
+            elif history.inlines_all:
                 history.inlines_all = False
             else:
                 history.obstacle = recorder.script.obstacle

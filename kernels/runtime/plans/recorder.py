@@ -34,6 +34,7 @@ _KEEP_SHAPE = {*_CONVERSIONS, "clone", "empty_like"} - {"flatten"}
 # These never copy, given no tensor as an index.
 _VIEWS = {
     *("__getitem__", "chunk", "detach", "expand", "narrow", "permute", "select", "split"),
+    "split_with_sizes",
     *("squeeze", "t", "T", "mT", "transpose", "unbind", "unflatten", "unsqueeze", "view"),
 }
 _UNREPEATABLE = ("rand", "dropout", "apply", "scaled_dot_product_attention")
@@ -63,16 +64,16 @@ class Recorder(TorchFunctionMode):
                 result = function(*args, **dict(zip(bound.kwargs, named, strict=True)))
         finally:
             self.values.close()
-        self.script.finish(self.values.source(result))
+        self.script.finish(self.values.source(result), may_repeat_work=not self._inlines_all)
         return concrete(result)
 
     def inlines(self) -> bool:
         """Whether a planned function that is called now becomes part of this plan, or one step.
 
-        After a random draw it is too late to guard on what a step has made. If an op needs such a
-        guard, it keeps plans of its own.
+        A guard on the result of some work would waste that work when it fails. An op that needs
+        such guards keeps plans of its own.
         """
-        return self._inlines_all or self.script.repeatable
+        return self._inlines_all or not self.script.has_worked
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

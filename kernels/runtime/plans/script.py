@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from fusedformer.kernels.runtime.plans.steps import Effect, Step, with_early_guards
+from fusedformer.kernels.runtime.plans.steps import WORKING, Effect, Step, with_early_guards
 
 Plan = Callable[..., Any]
 
@@ -30,7 +30,7 @@ class Script:
     def __init__(self) -> None:
         self.guards: list[str] = []
         self.steps: list[Step] = []
-        self.repeatable = True
+        self.has_worked, self.repeatable = False, True
         self.obstacle: str | None = None  # Why this call cannot be replayed.
         self._constants: dict[str, Any] = {}
         self._names: dict[int, str] = {}  # Of the constants, by their ids.
@@ -56,8 +56,8 @@ class Script:
             self.steps.append(Step(line, effect))
         else:
             self.guards.append(line)
-        if effect is Effect.UNREPEATABLE:
-            self.repeatable = False
+        self.has_worked |= effect in WORKING
+        self.repeatable &= effect is not Effect.UNREPEATABLE
 
     def require(self, condition: str, late: bool = False) -> None:
         """Let the plan serve only calls for which `condition` holds."""
@@ -72,12 +72,12 @@ class Script:
     def abandon(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
 
-    def finish(self, result: str) -> None:
+    def finish(self, result: str, may_repeat_work: bool) -> None:
         """Put the steps in order, and end with the source of the `result`."""
         self.steps = [*with_early_guards(self.steps), Step(f"return {result}", Effect.NONE)]
-        repeatable = True
+        repeatable, once = True, (Effect.UNREPEATABLE,) if may_repeat_work else WORKING
         for line, effect in self.steps:
-            repeatable = repeatable and effect is not Effect.UNREPEATABLE
+            repeatable = repeatable and effect not in once
             if effect is Effect.GUARD and not repeatable:
                 self.abandon(f"`{line}` follows a step that cannot be repeated")
 

@@ -21,6 +21,9 @@ class Effect(enum.Enum):
     UNREPEATABLE = enum.auto()
 
 
+WORKING = (Effect.WORK, Effect.UNREPEATABLE)
+
+
 class Step(NamedTuple):
     line: str
     effect: Effect
@@ -41,7 +44,7 @@ def with_early_guards(steps: list[Step]) -> list[Step]:
             after = max(after, last_release)
         elif effect is Effect.RELEASE:
             after = last_release = index
-        elif effect in (Effect.WORK, Effect.UNREPEATABLE):
+        elif effect in WORKING:
             after = index
         earliest.append(after)
 
