@@ -54,7 +54,7 @@ def signature_of(bound: inspect.BoundArguments) -> Signature | None:
                 width = value.shape[-1:] if not sizes and value.is_floating_point() else None
                 kind.append((value.dtype, value.device, value.requires_grad, value.ndim, width))
                 sizes |= _sizes_of(source, value)
-            elif type(value) is int and source == name:
+            elif type(value) is int:
                 kind.append(int)
                 sizes[source] = value
             elif isinstance(value, tuple | list):

@@ -83,10 +83,14 @@ class Values:
                 if source not in tensors:
                     self._admit_other(source, value)
         self._admit_tensors(tensors)
-        return [
-            Size(self.script, name, value, late=False) if name in self._varying else value
-            for name, value in arguments.items()
-        ]
+        return [self._with_sizes(name, value) for name, value in arguments.items()]
+
+    def _with_sizes(self, source: str, value: Any) -> Any:
+        if source in self._varying:
+            return Size(self.script, source, value, late=False)
+        if not isinstance(value, tuple | list):
+            return value
+        return _like(value, [self._with_sizes(f"{source}[{i}]", x) for i, x in enumerate(value)])
 
     def _admit_other(self, source: str, value: object) -> None:
         require, constant = self.script.require, self.script.constant
@@ -182,7 +186,10 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """`value` with `function` applied to whatever its tuples, lists and slices hold."""
     if not isinstance(value, tuple | list | slice):
         return function(value)
-    members = [map_leaves(function, member) for member in _members(value)]
+    return _like(value, [map_leaves(function, member) for member in _members(value)])
+
+
+def _like(value: Any, members: list[Any]) -> Any:
     if isinstance(value, slice) or hasattr(value, "_fields"):
         return type(value)(*members)
     return type(value)(members)

@@ -82,6 +82,17 @@ def joined_qkv(draw):
     return attend, draw.floats(draw.batch, draw.length, 3, 2, draw.width)
 
 
+def multihead(draw):
+    torch.manual_seed(0)
+    module = ff.MultiheadAttention(draw.width, 2, 0.2, batch_first=True, device=draw.device)
+    options = {"key_padding_mask": draw.integers(2, draw.batch, draw.length).bool()}
+
+    def attend(x):
+        return module.requires_grad_(x.requires_grad)(x, x, x, need_weights=False, **options)[0]
+
+    return attend, draw.rows()
+
+
 def rotation(function, draw, *weights):
     cos, sin = draw.tables()
     return lambda *inputs: function(*inputs, cos, sin), *draw.qkv()[:2], *weights
@@ -120,6 +131,7 @@ CALLS = {
         *d.qkv(),
         d.pairs(d.floats),
     ),
+    "multihead": multihead,
     "varlen": varlen,
     "paged": paged,
 }

@@ -2,11 +2,13 @@
 
 import contextlib
 import gc
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -56,6 +58,27 @@ def test_a_growing_kv_cache_needs_few_plans(monkeypatch):
     for length in range(1, 2000):
         op(torch.empty(1, 4, 1, 16), torch.empty(1, 2, length, 16), length)
     assert len(runs) <= 16
+
+
+def test_so_does_a_growing_prepared_mask(monkeypatch):
+    monkeypatch.setattr(offline, "run_interpreted", lambda launch: None)
+    op, runs = counted(lambda q, k, mask: ff.attention(q, k, k, mask=mask))
+    for length in range(1, 600):
+        mask = ff.prepare_mask(torch.ones(2, 1, 1, length, dtype=torch.bool))
+        op(torch.empty(2, 4, 1, 16), torch.empty(2, 2, length, 16), mask)
+    assert len(runs) <= 24
+
+
+def test_a_guard_that_fails_wastes_no_work():
+    done = []
+    work = one_step(lambda x: done.append(0) or x + 1)
+    inner = planned(lambda x: x * 2 if x.shape[0] % 2 else x * 3)
+    ops = [planned(lambda x: inner(work(x))), planned(lambda x: work(x) + inner(x.t().t()))]
+    for op in ops:
+        for rows in range(1, 20):
+            done.clear()
+            assert op(torch.ones(rows, 2))[0, 0] in ((4,) if rows % 2 else (5, 6))
+            assert len(done) == 1
 
 
 def test_a_comparison_of_sizes_becomes_a_guard():
@@ -126,6 +149,10 @@ def test_other_kinds_of_tensor_take_no_plan():
     for other in [*others, x.to_mkldnn(), x.to_sparse_csr()]:
         runs.clear()
         assert op(other).layout == other.layout and runs
+    with FakeTensorMode() as mode:
+        fake = mode.from_tensor(x)
+    with warnings.catch_warnings(action="error"):  # Asking for its address would warn.
+        assert op(fake).shape == x.shape
     assert torch.vmap(op)(x[None]).sum() == 8
 
 
