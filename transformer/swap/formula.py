@@ -15,8 +15,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from fusedformer.kernels.attention.routing import Backend
 from fusedformer.kernels.runtime.backend import uses_kernels
@@ -113,7 +113,7 @@ class ReadingRule(Rule):
 
 
 def _can_read() -> bool:
-    return not (torch.compiler.is_compiling() or in_fake_mode() or in_functorch_transform())
+    return not (is_compiling() or in_fake_mode() or in_functorch_transform())
 
 
 class FormulaRule(ReadingRule):
@@ -130,46 +130,54 @@ class FormulaRule(ReadingRule):
     compiler_fuses = False
 
     def members(self, forward: Callable[..., Any], backend: Backend) -> dict[str, Any]:
+        attribute, every_device = self._attribute, self.every_device
+        applies = uses_kernels if self.any_tensor else kernels_serve
+        may_leave = self.compiler_fuses
+
         @functools.wraps(forward)
         def guarded(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            # Each call of a swapped module pays for this, so the usual one stays in this frame.
             x = args[0] if args else next(iter(kwargs.values()), None)
-            if isinstance(x, Tensor) and self._applies_to(x, backend):
-                out = self._run(module, x, args, kwargs)
-                if out is not None:
-                    return out
+            if not isinstance(x, Tensor):
+                fuses = False
+            elif applies(x):
+                fuses = not (may_leave and is_compiling() and left_to_compiler(backend))
+            else:
+                fuses = every_device and not uses_kernels(x)
+            if fuses:
+                match = getattr(module, attribute)
+                form, inputs, options = match and match.guard(module), args, kwargs
+                names = match and match.parameters
+                if not isinstance(form, tuple) or (names and (kwargs or len(args) != len(names))):
+                    form, inputs, options = self._unusual(module, x, args, kwargs)
+                try:
+                    if form is not None and (out := form.fused(*inputs, **options)) is not None:
+                        return out
+                except (ValueError, TypeError):  # The original may broadcast, or has its own error.
+                    self.warn(x, "the kernels do not take these arguments")
             return forward(module, *args, **kwargs)
 
         added = {"forward": guarded, "_swap_form": staticmethod(self.form)}
         return super().members(forward, backend) | added
 
-    def _applies_to(self, x: Tensor, backend: Backend) -> bool:
-        if not uses_kernels(x):
-            return self.every_device
-        if self.compiler_fuses and left_to_compiler(backend):
-            return False
-        return self.any_tensor or kernels_serve(x)
-
-    def _run(
-        self, module: nn.Module, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def _unusual(
+        self, module: nn.Module, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+        """The form or None, and the arguments for it."""
         form = self.form(module)
         if isinstance(form, str):
             # Hooks are everyday, and the original code of a block still calls swapped modules.
             if form is not _HOOKED or self.part != "blocks":
                 self.warn(x, form)
-            return None
+            return None, args, kwargs
         names = getattr(module, self._attribute).parameters
-        if names is not None and (kwargs or len(args) != len(names)):
-            by_name = names[len(args) :]
-            if len(args) > len(names) or any(name not in by_name for name in kwargs):
-                self.warn(x, "it was given an argument that it was not read with")
-                return None
-            args, kwargs = (*args, *[kwargs.get(name) for name in by_name]), {}
-        try:
-            return form.fused(*args, **kwargs)
-        except (ValueError, TypeError):  # The original may broadcast, or has its own error.
-            self.warn(x, "the kernels do not take these arguments")
-            return None
+        if names is None:
+            return form, args, kwargs
+        by_name = names[len(args) :]
+        if len(args) > len(names) or any(name not in by_name for name in kwargs):
+            self.warn(x, "it was given an argument that it was not read with")
+            return None, args, kwargs
+        return form, (*args, *[kwargs.get(name) for name in by_name]), {}
 
     def warn(self, x: Tensor, reason: str) -> None:
         """Say that a call on `x` runs the original code."""

@@ -98,6 +98,9 @@ def _derive(base: Any, swap: Swap) -> Any:
             value = rule.substitute(function, name, value, guard, swap.backend)
         return value
 
+    def rewrite(function: FunctionType) -> Any:
+        return next(filter(None, (rule.rewrite(base, function) for rule in swap.rules)), None)
+
     @functools.wraps(base.forward)
     def original(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():  # Dynamo takes a class that is `allow_in_graph` for a function.
@@ -131,7 +134,7 @@ def _derive(base: Any, swap: Swap) -> Any:
         "_swap_backend": swap.backend,
         "_swap_form": staticmethod(lambda module: None),
         "forward": original,
-        **rebound_methods(base, substitute),
+        **rebound_methods(base, substitute, rewrite),
     }
     for rule in swap.rules:
         members |= rule.members(members["forward"], swap.backend)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, ClassVar, Literal, TypeVar, cast
 
 from torch import nn
@@ -52,6 +52,10 @@ class Rule:
     ) -> Any:
         """What the module's own `function` is to find under the global `name`, for `value`."""
         return value
+
+    def rewrite(self, cls: type, function: FunctionType) -> tuple[CodeType, dict[str, Any]] | None:
+        """Other code for a `function` that modules of `cls` run, and the globals that it adds."""
+        return None
 
     def members(self, forward: Callable[..., Any], backend: Backend) -> dict[str, Any]:
         """What to add to the module's class, whose `forward` runs the original code."""

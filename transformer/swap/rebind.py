@@ -19,6 +19,7 @@ from fusedformer.kernels.runtime.fallback import warn_fallback
 from fusedformer.kernels.runtime.torch_compat import constant_when_compiled
 from fusedformer.transformer.fused.guard import Guard
 from fusedformer.transformer.swap.reader.bytecode import (
+    delegates_of,
     globals_of,
     is_helper,
     methods_of,
@@ -26,8 +27,11 @@ from fusedformer.transformer.swap.reader.bytecode import (
 )
 from fusedformer.transformer.swap.report import LeftAlone
 
+_VIEW = "_view_of_"
 # From a function, the name and value of one of its globals and the guard, to what it is to see.
 Substitute = Callable[[FunctionType, str, Any, Guard], Any]
+# From a function to other code for it, and the globals that this needs. None leaves it as it is.
+Rewrite = Callable[[FunctionType], tuple[CodeType, dict[str, Any]] | None]
 
 
 def find_globals(
@@ -52,11 +56,13 @@ def find_globals(
     return found
 
 
-def rebound_methods(cls: type, substitute: Substitute) -> dict[str, Any]:
-    """The methods of `cls` that `substitute` affects, in their new form."""
+def rebound_methods(
+    cls: type, substitute: Substitute, rewrite: Rewrite | None = None
+) -> dict[str, Any]:
+    """The methods of `cls` that `substitute` or `rewrite` affects, in their new form."""
     methods = {}
     for name in methods_of(cls):
-        method = _Method(cls, name, substitute)
+        method = _Method(cls, name, substitute, rewrite)
         if method.is_rebound:
             is_static = isinstance(inspect.getattr_static(cls, name), staticmethod)
             methods[name] = staticmethod(method.caller()) if is_static else method.caller()
@@ -66,6 +72,40 @@ def rebound_methods(cls: type, substitute: Substitute) -> dict[str, Any]:
 def rebound_function(home: ModuleType, name: str, substitute: Substitute) -> Callable[..., Any]:
     """The function `name` of the Python module `home` in its new form, under a guard of its own."""
     return _Method(home, name, substitute).caller()
+
+
+def through_delegates(function: FunctionType) -> CodeType | None:
+    """The code of a `forward`, in which each delegate is what `delegate_views` makes of it."""
+    code = function.__code__
+    names = delegates_of(function) if code.co_name == "forward" else ()
+    renamed = tuple(_VIEW + name if name in names else name for name in code.co_names)
+    return None if renamed == code.co_names else code.replace(co_names=renamed)
+
+
+def delegate_views(forward: Callable[..., Any], substitute: Substitute) -> dict[str, property]:
+    """For each delegate, a twin that shares its state and has the rebound methods.
+
+    The delegate itself stays as it is: other models may share it, and it may be replaced.
+    """
+
+    @functools.lru_cache(maxsize=32)
+    def rebound_class(cls: type) -> type | None:
+        is_helper_object = cls.__dictoffset__ and not hasattr(cls, "forward")
+        methods = rebound_methods(cls, substitute) if is_helper_object else None
+        return type(cls)(cls.__name__, (cls,), methods) if methods else None
+
+    def view(name: str) -> property:
+        def get(module: object) -> Any:
+            delegate = getattr(module, name)
+            if is_compiling() or (cls := rebound_class(type(delegate))) is None:
+                return delegate
+            twin: object = object.__new__(cls)
+            twin.__dict__ = vars(delegate)
+            return twin
+
+        return property(get)
+
+    return {_VIEW + name: view(name) for name in delegates_of(forward)}
 
 
 def with_own_code(function: Any) -> Any:
@@ -82,12 +122,18 @@ def _own_copy(code: CodeType) -> CodeType:
 class _Method:
     """One method's copy. `guard` returns that, or None if it is stale."""
 
-    def __init__(self, cls: type | ModuleType, name: str, substitute: Substitute) -> None:
-        self._cls, self._name, self._substitute = cls, name, substitute
+    def __init__(
+        self,
+        cls: type | ModuleType,
+        name: str,
+        substitute: Substitute,
+        rewrite: Rewrite | None = None,
+    ) -> None:
+        self._cls, self._name, self._substitute, self._rewrite = cls, name, substitute, rewrite
         self._copy()
 
     def _copy(self) -> None:
-        copier = _Copier(self._substitute)
+        copier = _Copier(self._substitute, self._rewrite)
         method = copier.guard.keep(self._cls, self._name)
         try:
             copy = copier.rebound(method)
@@ -134,9 +180,9 @@ def with_warning(method: Callable[..., Any], reason: str) -> Callable[..., Any]:
 class _Copier:
     """Follows decorators and helper functions, and copies those that lead to a replacement."""
 
-    def __init__(self, substitute: Substitute) -> None:
+    def __init__(self, substitute: Substitute, rewrite: Rewrite | None = None) -> None:
         self.guard = Guard()
-        self._substitute = substitute
+        self._substitute, self._rewrite = substitute, rewrite
         self._done: dict[FunctionType, FunctionType] = {}
 
     def rebound(self, function: Any) -> Any:
@@ -151,13 +197,16 @@ class _Copier:
         read = globals_of(function)
         seen = {name: self._global(function, name, value) for name, value in read.items()}
         replaced = {name: value for name, value in seen.items() if value is not read[name]}
+        code, added = (self._rewrite and self._rewrite(function)) or (function.__code__, {})
+        replaced |= added
         cells = function.__closure__ or ()
         closure = tuple(map(self._cell, cells))
-        if not replaced and all(new is old for new, old in zip(closure, cells, strict=True)):
+        is_as_before = not replaced and code is function.__code__
+        if is_as_before and all(new is old for new, old in zip(closure, cells, strict=True)):
             return function
         self.guard.require_same(self.guard.constant(function), function)
         namespace = self._namespace(function, replaced) if replaced else function.__globals__
-        copy = FunctionType(function.__code__, namespace, None, function.__defaults__, closure)
+        copy = FunctionType(code, namespace, None, function.__defaults__, closure)
         copy.__kwdefaults__ = function.__kwdefaults__
         return with_own_code(copy)  # type: ignore[no-any-return]
 

@@ -117,18 +117,25 @@ def package_of(value: object) -> str:
     return str((value if isinstance(value, type) else type(value)).__module__).partition(".")[0]
 
 
-def delegates_of(cls: type) -> set[str]:
-    """The attributes to which `forward` hands the module, as in `self.processor(self, x)`."""
+def delegates_of(forward: Any) -> set[str]:
+    """The attributes to which `forward` hands the module, as in `self.processor(self, x)`.
+
+    A name counts only if the code uses it for nothing but to read that attribute.
+    """
     found = set()
-    for function in undecorated(getattr(cls, "forward", None)):
-        words = []
+    for function in undecorated(forward):
+        words = [""]
         for each in _instructions(function.__code__):
             if "FAST" in each.opname or each.opname == "LOAD_DEREF":
                 words += each.argval if type(each.argval) is tuple else [each.argval]
+            elif each.opcode in dis.hasname:
+                words.append(("." if re.match(ATTRIBUTE, each.opname) else "?.") + each.argval)
             elif each.opname != "PUSH_NULL":
-                words.append(f".{each.argval}" if re.match(ATTRIBUTE, each.opname) else "?")
-        for own in function.__code__.co_varnames[:1]:
-            found.update(re.findall(rf" {own} \.(\w+) {own} (?!\.)", " ".join(["", *words])))
+                words.append("?")
+        text, own = " ".join(words), "".join(function.__code__.co_varnames[:1])
+        for name in re.findall(rf" {own} (\.\w+ ){own} (?!\.)", text):
+            if text.count(name) == text.count(f" {own} {name}"):
+                found.add(name[1:-1])
     return found
 
 
@@ -139,7 +146,10 @@ def methods_of(cls: type) -> dict[str, FunctionType]:
         is_torchs = base is object or base.__module__.startswith("torch.")
         found.update(dict.fromkeys(vars(base)) if is_torchs else vars(base))
     members = {n: m.__func__ if type(m) is staticmethod else m for n, m in found.items()}
-    return {n: m for n, m in members.items() if type(m) is FunctionType and not n.startswith("__")}
+    # A module is entered through `forward`, and a helper object through `__call__`.
+    entry = None if hasattr(cls, "forward") else "__call__"
+    names = [name for name in members if name == entry or not name.startswith("__")]
+    return {name: members[name] for name in names if type(members[name]) is FunctionType}
 
 
 def is_helper(value: object, caller: FunctionType) -> bool:

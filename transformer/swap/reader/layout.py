@@ -1,5 +1,6 @@
 """Ops that only move elements, reduced to `reshape`, `permute`, `expand`, `slice` and `cat`."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, cast
@@ -33,8 +34,10 @@ def reshape(x: Expr, *sizes: Any) -> Any:
         rest = _product(x.dims) / -_product(shape)
         shape = tuple((int(rest) if type(rest) is float else rest) if n == -1 else n for n in shape)
     factor, x = x.split_factor()
-    (x,) = x.operands_of("reshape") or (x,)
-    return factor * (x if shape == x.dims else atom("reshape", x, shape=shape))
+    x, *_ = x.operands_of("reshape") or (x,)
+    # In a product only the operands remain, so they hold what matters there of the shape.
+    aligned = tuple(itertools.dropwhile(lambda size: size == 1, shape))
+    return factor * (x if shape == x.dims else atom("reshape", x, aligned, shape=shape))
 
 
 def unsqueeze(x: Expr, dim: int) -> Any:
@@ -70,7 +73,7 @@ def transpose(x: Expr, dim0: int, dim1: int) -> Any:
 def expand(x: Expr, *sizes: Any) -> Expr:
     given = _listed(sizes)
     shape = tuple(x.dims[i - len(given)] if n == -1 else n for i, n in enumerate(given))
-    return x if shape == x.dims else atom("expand", x, shape=shape)
+    return x if shape == x.dims else atom("expand", x, shape, shape=shape)
 
 
 def repeat_interleave(x: Expr, repeats: Size, dim: int) -> Any:
@@ -91,7 +94,7 @@ def _bound(position: Any, size: Size) -> Any:
 
 def _slice(x: Expr, dim: int, part: slice) -> Expr:
     size, step = x.dims[dim], part.step or 1
-    (inner,) = x.operands_of("reshape") or (x,)
+    inner, *_ = x.operands_of("reshape") or (x,)
     if inner is not x and dim == len(x.dims) - 1 and inner.dims[-1:] == (size,):
         features = _slice(inner, len(inner.dims) - 1, part)
         return cast(Expr, reshape(features, _replaced(x, dim, dim, features.dims[-1])))
@@ -120,6 +123,17 @@ def getitem(x: Expr, index: Any) -> Any:
         else:
             raise LeftAlone("it picks single elements of a tensor")
     return x
+
+
+def unbind(x: Expr, dim: int = 0) -> tuple[Expr, ...]:
+    """Of an axis that was just split off the features, as RoPE does it."""
+    inner, *_ = x.operands_of("reshape") or (x,)
+    dim, count, last = axis(x, dim), x.dims[dim], len(inner.dims) - 1
+    if inner is x or inner.dims[:-1] != x.dims[:-2] or dim < last or not isinstance(count, int):
+        raise LeftAlone("it picks single elements of a tensor")
+    if dim == last:
+        return chunk(inner, count, last)
+    return tuple(_slice(inner, last, slice(start, None, count)) for start in range(count))
 
 
 def split(x: Expr, sizes: Any, dim: int = 0) -> tuple[Expr, ...]:

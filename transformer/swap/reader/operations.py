@@ -76,6 +76,10 @@ def _cast(x: Expr, *args: Any, **kwargs: Any) -> Expr:
     return _elementwise("cast", x, *args, *kwargs.values())
 
 
+def _promote_types(*dtypes: Any) -> Expr:
+    return atom("promoted", frozenset(dtypes))
+
+
 def _softmax(x: Expr, dim: int, *, dtype: Any = None) -> Expr:
     # Subtracting each row's maximum is the first thing that softmax does itself.
     for product, factor in x.terms.items():
@@ -153,6 +157,10 @@ ALIASING: dict[str, Callable[..., Any]] = {
     "expand": layout.expand,
     "repeat_interleave": layout.repeat_interleave,
     "getitem": layout.getitem,
+    "view_as_complex": lambda x: atom("complex", x, shape=x.dims[:-1]),
+    "view_as_real": lambda x: atom("real", x, shape=(*x.dims, 2)),
+    "promote_types": _promote_types,
+    "unbind": layout.unbind,
     "split": layout.split,
     "chunk": layout.chunk,
     "cat": layout.cat,

@@ -239,6 +239,8 @@ def _sample(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         return args[0]  # One of a submodule's results.
     if function.__name__ == "view":  # Samples overlap in memory.
         function = Tensor.reshape
+    if function.__name__ == "view_as_complex":
+        args = (args[0].contiguous(),)
     sample = function(*args, **kwargs)
     is_float = isinstance(sample, Tensor) and sample.is_floating_point()
     return sample.to(_EXACT) if is_float else sample

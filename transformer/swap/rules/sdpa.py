@@ -125,7 +125,7 @@ class CallerRule(Rule):
         if (module, "attention") in plan.reasons:
             return None
         functions = plan.once((self, cls), lambda: rebindable_calls(cls))
-        if functions and delegates_of(cls):  # Its other methods only try a library out.
+        if functions and delegates_of(cls.forward):  # Its other methods only try a library out.
             functions = [f for f in functions if switches_that_avoid(module, f) is not None]
         if not functions:
             return None

@@ -90,6 +90,7 @@ def test_models_train_as_before_with_checkpointing(build, device, launches):
     assert report.attention == {name[: -len(".processor")] for name in original.attn_processors}
     run(swapped)
     assert count(launches, "attention_forward") == len(report.attention)
+    assert ("rope" in ran(launches)) == (build is flux)
     swapped.enable_gradient_checkpointing()
     assert_same_step(swapped, original, run)
 

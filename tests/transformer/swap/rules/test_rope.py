@@ -133,3 +133,46 @@ def test_rope_and_attention_in_one_method(first, device, launches):
     given = inputs(device)
     assert_same(pickle.loads(pickle.dumps(swapped))(*given), original(*given))
     assert ran(launches) == {"attention", "rope"}
+
+
+def apply_rope_as_complex(x, table, conjugate=False):
+    pairs = torch.view_as_complex(x.float().reshape(*x.shape[:-1], -1, 2))
+    return torch.view_as_real(pairs * (table.conj() if conjugate else table)).flatten(3).type_as(x)
+
+
+class RotatesComplex(nn.Module):
+    def forward(self, x, table, **options):
+        return apply_rope_as_complex(x, table=table, **options)
+
+
+def test_each_kind_of_call_is_read_for_itself(device, launches):
+    original, swapped, _ = twins(RotatesComplex())
+    x = torch.randn(2, 3, 5, 8, device=device)
+    table = torch.randn(5, 4, dtype=torch.complex64, device=device)
+    for given in ((x, table), (x.bfloat16(), table.conj()), (x, table.expand(2, 1, 5, 4))):
+        assert_same(swapped(*given), original(*given), 1e-2 if given[0] is not x else 2e-5)
+    assert len(launches) == 3
+    with pytest.warns(FallbackWarning, match="RoPE"):
+        assert_same(swapped(x, table, conjugate=True), original(x, table, conjugate=True))
+    by_head = torch.randn(2, 3, 5, 4, dtype=torch.complex64, device=device)
+    assert_same(swapped(x, by_head), original(x, by_head))
+    assert len(launches) == 3
+
+
+def test_compiled_before_any_call_and_patched_later(device, launches, monkeypatch):
+    class Twice(Rotates):
+        def forward(self, q, k, positions):
+            q, k = apply_rotary_pos_emb(q, k, *self.tables(q, positions))
+            return apply_rotary_pos_emb(q, k, *self.tables(q, positions), unsqueeze_dim=2)
+
+    def turn(x):
+        return halves(x)
+
+    torch.compiler.reset()
+    monkeypatch.setitem(globals(), "apply_rotary_pos_emb", rotating(turn))
+    original, swapped, _ = twins(Twice("tiled").to(device), backend="triton")
+    compiled, given = torch.compile(swapped, backend="aot_eager", fullgraph=True), inputs(device)
+    assert_same(compiled(*given), original(*given))
+    monkeypatch.setitem(globals(), "halves", neighbours)
+    assert_same(compiled(*given), original(*given))
+    assert len(launches) == 4
