@@ -30,6 +30,7 @@ from fusedformer.transformer.modules.multihead import MultiheadAttention
 from fusedformer.transformer.modules.norm import LayerNorm, RMSNorm
 from fusedformer.transformer.modules.rotary import RotaryEmbedding
 from fusedformer.transformer.swap.api import SwapReport, swap, unswap
+from fusedformer.transformer.swap.rules.huggingface.registered import register
 
 __all__ = [
     "FallbackWarning",
@@ -52,6 +53,7 @@ __all__ = [
     "linear_smoothed_kl",
     "prepare_mask",
     "profile",
+    "register",
     "rms_norm",
     "rope",
     "rope_qk",

@@ -36,6 +36,12 @@ def in_fake_mode() -> bool:
     return torch._guards.active_fake_mode() is not None
 
 
+def is_examined_by_compiler() -> bool:
+    """Whether the caller is `torch.compile` itself, looking at an input, and not traced code."""
+    is_traced = torch.compiler.is_dynamo_compiling()
+    return not is_traced and torch._guards.CompileContext.try_get() is not None
+
+
 def is_intercepted() -> bool:
     """Whether a tracer, a transform or a dispatch mode expects to see every op."""
     return bool(

@@ -1,16 +1,23 @@
 """A tensor that is only computed if somebody uses it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
+import torch
 from torch import Tensor
 
-from fusedformer.kernels.runtime.torch_compat import map_tensors
+from fusedformer.kernels.runtime.torch_compat import (
+    is_examined_by_compiler,
+    map_tensors,
+    version_of,
+)
 
+_ATTRIBUTES = "shape dtype device layout ndim is_cpu is_cuda is_meta is_nested requires_grad"
 # What can be told without the values.
 _METADATA = {
-    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda")),
-    *(Tensor.requires_grad.__get__, Tensor.size, Tensor.dim),  # type: ignore[attr-defined]
+    *(getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.get_device, Tensor.is_floating_point),
+    torch.is_floating_point,
 }
 
 
@@ -19,9 +26,10 @@ class Deferred(Tensor):
 
     compute: Callable[[], Tensor]
     _value: Tensor | None = None
+    _first_version: int | None = None
 
     @classmethod
-    def of(cls, compute: Callable[[], Tensor], shape: tuple[int, ...], like: Tensor) -> Any:
+    def of(cls, compute: Callable[[], Tensor], shape: tuple[int, ...], like: Tensor) -> Self:
         """`compute` has to return this `shape`, with the dtype and device of `like`."""
         deferred = like.new_empty(()).expand(shape).as_subclass(cls)
         deferred.compute = compute
@@ -31,15 +39,26 @@ class Deferred(Tensor):
         """The real tensor."""
         if self._value is None:
             self._value = self.compute()
+            if not torch.compiler.is_compiling():
+                self._first_version = version_of(self._value)
         return self._value
+
+    def is_unchanged(self) -> bool:
+        """Whether it is known that nothing has been written to it."""
+        if self._value is None:
+            return True
+        if self._first_version is None or torch.compiler.is_compiling():
+            return False
+        return version_of(self._value) == self._first_version
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _METADATA:
+        if func in _METADATA or is_examined_by_compiler():
             return super().__torch_function__(func, types, args, kwargs)
-        args, kwargs = map_tensors(_real, (args, kwargs or {}))
+        args, kwargs = map_tensors(real, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
-def _real(tensor: Tensor) -> Tensor:
+def real(tensor: Any) -> Any:
+    """What `tensor` stands for, if it is deferred."""
     return tensor.value() if isinstance(tensor, Deferred) else tensor

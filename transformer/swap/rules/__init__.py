@@ -12,7 +12,7 @@ from fusedformer.transformer.swap.rules import (
     sdpa,
     torch_nn,
 )
-from fusedformer.transformer.swap.rules.huggingface import attention
+from fusedformer.transformer.swap.rules.huggingface import attention, backbone
 from fusedformer.transformer.swap.rules.loss.rule import LossRule
 
 RULES: tuple[Rule, ...] = (
@@ -23,6 +23,7 @@ RULES: tuple[Rule, ...] = (
     gpt.HeadsRule(),
     torch_nn.MultiheadRule(),
     attention.InterfaceRule(),
+    backbone.MaskRule(),
     indirect.IndirectRule(),
     sdpa.CallerRule(),
     sdpa.OtherAttentionRule(),

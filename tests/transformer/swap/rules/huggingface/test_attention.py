@@ -126,7 +126,7 @@ def test_unknown_tensor_goes_to_the_familys_own_function(device, launches):
     inputs = {**batch("llama", device), "head_gates": torch.ones(2)}
     with pytest.warns(FallbackWarning, match="head_gates"):
         assert_same(swapped(**inputs).logits, original(**inputs).logits)
-    assert not launches
+    assert {launch.name for launch in launches} == {"attention_block_mask"}
 
 
 def test_attention_dropout_acts_in_training_only(device):
@@ -183,9 +183,9 @@ def test_family_with_another_eager_function_is_left(name, monkeypatch):
 
 def test_other_implementations_are_left():
     model = build("llama")
-    model.config._attn_implementation = "flex_attention"
-    assert "'flex_attention'" in ff.swap(model).skipped["model.layers.0.self_attn"]
-    assert model.config._attn_implementation == "flex_attention"
+    model.config._attn_implementation = "ring"
+    assert "'ring'" in ff.swap(model).skipped["model.layers.0.self_attn"]
+    assert model.config._attn_implementation == "ring"
 
 
 @pytest.mark.parametrize("family", ["t5", "gpt_oss"])

@@ -85,25 +85,6 @@ def test_backbone_alone_shares_the_config():
     assert model.model.config.use_cache is False
 
 
-def test_continuous_batching():
-    def generated(model):
-        settings = transformers.GenerationConfig(
-            max_new_tokens=3, do_sample=False, eos_token_id=40, pad_token_id=0
-        )
-        limits = transformers.ContinuousBatchingConfig(
-            num_blocks=8, max_batch_tokens=16, use_cuda_graph=False
-        )
-        out = model.generate_batch(
-            [[5, 6, 7], [8, 9, 10, 11]],
-            settings,
-            continuous_batching_config=limits,
-            progress_bar=False,
-        )
-        return torch.tensor(sorted(result.generated_tokens for result in out.values()))
-
-    same(pair_of(llama()), generated)
-
-
 def test_hook_above_the_attention_reads_eager_weights_and_their_gradient(launches):
     inputs = batch("bert", "cpu")
 

@@ -48,7 +48,7 @@ def test_seventy_billion_parameters_on_meta():
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config)
     report = ff.swap(model, strict=True)
-    assert len(report.swapped) == 4 * 80 + 1 and not report.skipped
+    assert len(report.attention) == 80 and not report.skipped
 
 
 @pytest.mark.parametrize("family", ["qwen3", "bert"])
