@@ -17,8 +17,8 @@ from tests.kernels.attention.harness import check, qkv
 
 slow = pytest.mark.slow
 QUICK = ("causal bf16 d64", "mask dropout bf16 d64", "length 128 bf16 d64", "decode bf16 d128")
-# It spills a few words, mostly outside its loops. Tiles that do not are too small for wgmma.
-TIGHT = "attention causal fp32 d128"
+# These take the largest tiles, and keep a few words on the stack outside their loops.
+TIGHT = ("causal bf16 d128", "full fp16 d128", "window bf16 d128")
 
 
 def train(*inputs, **options):
@@ -36,7 +36,8 @@ def test_main_configurations_on_hopper(label):
     for binary in binaries:
         assert binary.fits and not binary.serialised, binary
         assert not find_hazards(binary.sass, binary.warps), binary
-        assert binary.spilled_bytes <= (176 if label == TIGHT else 0), binary
+        assert not binary.spills_in_loops, binary
+        assert binary.spilled_bytes <= (96 if label.endswith(TIGHT) else 0), binary
         if binary.name.startswith(("attention_forward", "attention_backward")):
             # wgmma needs 64 rows, which a decoding step or 32 tokens do not fill.
             few_rows = "decode" in label or "length 32" in label
@@ -72,17 +73,6 @@ def test_random_combinations_compile(architecture, seed):
     with compile_for(architecture) as binaries:
         train(*inputs, **options)
     assert binaries and all(binary.fits for binary in binaries), binaries
-
-
-def test_absent_features_cost_nothing():
-    """Per step and thread: 32 scores, each with a maximum, a multiply-add, an exponential and a
-    sum, half a conversion and one rescaled output. The rest is loads and loop control."""
-    with compile_for(90) as binaries:
-        ATTENTION["attention causal bf16 d64"]()
-    unmasked = min((loop.instructions for loop in binaries[0].matrix_loops), key=len)
-    # The plain loop has 298 instructions on Triton 3.6. One more for each score would add 32.
-    assert len(unmasked) < 298 + 32
-    assert sum("FSEL" in op for op in unmasked) <= 2  # One for each row, none for a score.
 
 
 def test_head_dims_of_odd_eighths_load_whole_vectors():

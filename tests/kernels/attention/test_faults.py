@@ -252,7 +252,7 @@ def test_impossible_device_values_give_nan_for_their_sample(device, q_len):
         assert out[1].isfinite().all() and dq[1].isfinite().all()
 
 
-@pytest.mark.parametrize("kind", ["bool", "float"])
+@pytest.mark.parametrize("kind", ["bool", pytest.param("float", marks=pytest.mark.slow)])
 def test_hidden_tiles_cost_nothing(kind):
     causal = torch.ones(1024, 1024, dtype=torch.bool).tril() & (torch.arange(1024) < 640)
 

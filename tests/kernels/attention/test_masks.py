@@ -80,6 +80,7 @@ def test_bad_masks_are_refused(device):
         ff.attention(*qkv(device, (1, 1, 4, 16)), mask=prepared)
 
 
+@pytest.mark.slow
 def test_prepared_inside_or_outside_a_compiled_function(device, triton_ran):
     def two_layers(x, mask):
         mask = prepare_mask(mask)
@@ -88,8 +89,26 @@ def test_prepared_inside_or_outside_a_compiled_function(device, triton_ran):
     x, mask = qkv(device, (1, 1, 20, 16))[0], torch.rand(20, 20, device=device) > 0.3
     torch.compiler.reset()
     compiled = torch.compile(two_layers, fullgraph=True, dynamic=True, backend="aot_eager")
-    for given in (mask, prepare_mask(mask)):
+    flex = create_block_mask(lambda batch, head, query, key: mask[query, key], 1, 1, 20, 20, device)
+    for given in (mask, prepare_mask(mask), prepare_mask(flex)):
         assert torch.equal(compiled(x, given), two_layers(x, mask))
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_prepares_the_mask_anew(device):
+    inputs = qkv(device, (1, 2, 70, 16), 131, dtype=torch.float16, kv_heads=1)
+    mask = torch.ones(70, 131, dtype=torch.bool, device=device)
+
+    def step():
+        out = ff.attention(*inputs, mask=prepare_mask(mask))
+        return out.detach(), *torch.autograd.grad(out, inputs, out.detach())
+
+    step(), step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = step()
+    mask.tril_()
+    graph.replay()
+    assert all(map(torch.equal, found, step()))
 
 
 LAYOUTS = {

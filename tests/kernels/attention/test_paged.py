@@ -126,6 +126,36 @@ def test_compiled(device, triton_ran):
     assert torch.equal(compiled(inputs[0], **paged, **options), ff.attention(*inputs, **options))
 
 
+def serving_step(device):
+    """A packed batch over a paged cache, as a function of its tensors, and those tensors."""
+
+    def step(q, k, v, ends, lengths, table):
+        options = {"kv_lengths": lengths, "block_table": table, "align": "bottom_right"}
+        return ff.varlen_attention_with_lse(q, k, v, ends, None, 20, 32, causal=True, **options)
+
+    q, (k, v) = torch.randn(21, 2, 16, device=device), torch.randn(2, 4, 16, 1, 16, device=device)
+    lengths, table = torch.tensor([23, 9], device=device), torch.randperm(4, device=device)
+    return step, (q, k, v, boundaries(device, [20, 1]), lengths, table.view(2, 2))
+
+
+def test_a_packed_batch_compiled(device, triton_ran):
+    step, inputs = serving_step(device)
+    torch.compiler.reset()
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert all(map(torch.equal, compiled(*inputs), step(*inputs)))
+
+
+@pytest.mark.gpu
+def test_one_cuda_graph_serves_any_mix_of_prefill_and_decoding(device):
+    step, inputs = serving_step(device)
+    step(*inputs), step(*inputs)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = step(*inputs)
+    inputs[3].copy_(torch.tensor([0, 1, 8])), inputs[4].copy_(torch.tensor([32, 7]))
+    graph.replay()
+    assert all(map(torch.equal, found, step(*inputs))) and not found[0][8:].any()
+
+
 @pytest.mark.gpu
 def test_one_cuda_graph_follows_the_table(device):
     (q, k, v), paged, options = padded_case(device, 1, [600, 600], 16)

@@ -10,7 +10,9 @@ import fusedformer as ff
 from fusedformer.kernels.offline.compiler import dry_run
 from fusedformer.kernels.runtime.triton_compat import compile_without_device
 
-ARCHITECTURES = pytest.mark.parametrize("architecture", [80, 90])
+ARCHITECTURES = pytest.mark.parametrize(
+    "architecture", [pytest.param(80, marks=pytest.mark.slow), 90]
+)
 
 
 def variants(launches, architecture):
