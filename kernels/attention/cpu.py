@@ -5,6 +5,7 @@ which the backward pass computes again.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ Result = tuple[Tensor, Tensor | None]
 
 CHUNK_SCORES = 1 << 21  # A chunk holds about this many scores or mask values.
 _FEWEST_ROWS = 64
+_BAND_ROWS = 256  # A chunk skips the keys outside its band, so short chunks do less work.
 # A row whose whole bias is below this loses its scores to rounding in the log-sum-exp, from which
 # the fused op's backward pass rebuilds the probabilities.
 _SWAMPING_BIAS = -1e3
@@ -53,16 +55,17 @@ def _trains(p: Problem) -> bool:
 def _padded(p: Problem, with_lse: bool) -> Result:
     p = _simplified(_rotated(p))
     fuses = not with_lse and _fuses(p)
-    solve = _fused if fuses else partial(naive, with_lse=with_lse)
-    rows = _chunk_rows(p, fuses)
-    if rows is None:
+    solve: Callable[[Problem], Any] = _fused if fuses else partial(naive, with_lse=with_lse)
+    fitting = _rows_that_fit(p, fuses)
+    if fitting is None:
         return solve(p)
-    results = []
-    for index, q in enumerate(p.q.split(rows, dim=2)):
-        chunk = _chunk(p, q, index * rows)
-        results.append(
-            checkpoint(solve, chunk, use_reentrant=False) if _trains(p) else solve(chunk)
-        )
+    rows = min(fitting, _BAND_ROWS) if p.banded and p.offsets is None else fitting
+    if rows >= p.q.shape[2]:
+        return solve(p)
+    if _trains(p) and fitting < p.q.shape[2]:
+        solve = partial(checkpoint, solve, use_reentrant=False)
+    pieces = enumerate(p.q.split(rows, dim=2))
+    results = [solve(_chunk(p, q, index * rows)) for index, q in pieces]
     out = torch.cat([out for out, _ in results], dim=2)
     return out, torch.cat([lse for _, lse in results], dim=2) if with_lse else None
 
@@ -100,9 +103,9 @@ def _simplified(p: Problem) -> Problem:
     return p
 
 
-def _chunk_rows(p: Problem, fuses: bool) -> int | None:
-    """How many queries to take at a time; None for all."""
-    batch, heads, q_len, _ = p.q.shape
+def _rows_that_fit(p: Problem, fuses: bool) -> int | None:
+    """How many queries' scores or mask values may be held at a time; None for all."""
+    batch, heads, _, _ = p.q.shape
     per_row = batch * heads * p.k.shape[2]
     if fuses:
         if not torch_sdpa.builds_square_mask(p):
@@ -111,8 +114,7 @@ def _chunk_rows(p: Problem, fuses: bool) -> int | None:
         per_row = per_row if by_head else per_row // heads
     if torch.compiler.is_compiling():  # A loop would need a graph for each length.
         return None
-    rows = max(CHUNK_SCORES // per_row, _FEWEST_ROWS)
-    return rows if rows < q_len else None
+    return max(CHUNK_SCORES // per_row, _FEWEST_ROWS)
 
 
 def _fuses(p: Problem) -> bool:

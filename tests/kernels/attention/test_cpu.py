@@ -47,11 +47,13 @@ def assert_same(found, expected, inputs):
     torch.testing.assert_close(*(torch.autograd.grad(ys, inputs, incoming) for ys in outputs))
 
 
-@pytest.fixture(params=["whole", "in chunks"])
+@pytest.fixture(params=["whole", "in chunks", "in bands"])
 def _chunking(request, monkeypatch):
     if request.param == "in chunks":
         monkeypatch.setattr(cpu, "CHUNK_SCORES", 1)
         monkeypatch.setattr(cpu, "_FEWEST_ROWS", 4)
+    if request.param == "in bands":
+        monkeypatch.setattr(cpu, "_BAND_ROWS", 4)
 
 
 @pytest.mark.usefixtures("_chunking")
