@@ -94,6 +94,9 @@ class NoFastPathRule(Rule):
 def _attend(
     module: nn.Module, x: Tensor, memory: Tensor, mask: Any, padding: Any, is_causal: bool
 ) -> Any:
+    if isinstance(form_of(module), Multihead):
+        forward: Any = MultiheadAttention.forward
+        return forward(module, x, memory, memory, padding, False, mask, True, is_causal)[0]
     options = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": is_causal}
     return module(x, memory, memory, need_weights=False, **options)[0]
 
@@ -109,12 +112,13 @@ class _Layer(NamedTuple):
     def run(self, x: Tensor, attentions: Sequence[Callable[[Tensor], Tensor]]) -> Tensor:
         """The attentions and then the feed-forward, each with its dropout, residual and norm."""
         stream, norm_first = Residual(x), self.module.norm_first
+        narrow = own_children(self.module)["linear2"]
         for index, (dropout, norm) in enumerate(zip(self.dropouts, self.norms, strict=True)):
             normed, x = stream.normalize(norm) if norm_first else (x, x)
             if index < len(attentions):
                 update, bias = attentions[index](normed), None
             else:
-                update, bias = _LINEARS.without_bias(self._hidden(normed), self.module.linear2)
+                update, bias = _LINEARS.without_bias(self._hidden(normed), narrow)
             stream = Residual(x, update, bias, dropout_rate(dropout))
             if not norm_first:
                 x = stream.normalize(norm)[0]
@@ -123,7 +127,8 @@ class _Layer(NamedTuple):
     def _hidden(self, x: Tensor) -> Any:
         layer = self.module
         if self.rectifies:
-            return _LINEARS.rectified(x, layer.linear1, dropout_rate(layer.dropout))
+            children = own_children(layer)
+            return _LINEARS.rectified(x, children["linear1"], dropout_rate(children["dropout"]))
         return layer.dropout(layer.activation(layer.linear1(x)))
 
 
@@ -138,8 +143,10 @@ class EncoderLayer(_Layer):
         is_causal: bool = False,
     ) -> Tensor | None:
         # The stack drops padding in inference by nesting. Hooks must see what they always saw.
-        attention = self.module.self_attn
-        packed = is_packed(src) and not any(map(has_hooks, self.module.children()))
+        attention = own_children(self.module)["self_attn"]
+        packed = (
+            src.is_nested and is_packed(src) and not any(map(has_hooks, self.module.children()))
+        )
         x = tokens_of(src) if packed else src
         takes_bool_masks = isinstance(attention, nn.MultiheadAttention) and not has_hooks(attention)
         if not (can_fuse(x) and takes_bool_masks):
@@ -223,15 +230,20 @@ class Encoder(NamedTuple):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
     ) -> Any:
-        layers, norm = self.module.layers, own_children(self.module).get("norm")
-        may_nest = mask is None and not layers[0].training
-        ours = all(isinstance(form_of(layer), EncoderLayer) for layer in layers)
-        if may_nest or not ours or not can_fuse(src):
+        children = own_children(self.module)
+        layers, norm = children["layers"], children.get("norm")
+        may_nest = mask is None and src_key_padding_mask is not None and not layers[0].training
+        if may_nest or not can_fuse(src):
+            return None
+        forms = [form_of(layer) for layer in layers]
+        if not all(isinstance(form, EncoderLayer) for form in forms):
             return None
         # PyTorch would wait for the device here, to see whether the mask is causal. The kernel
         # skips a mask's empty tiles without being told.
-        for layer in layers:
-            src = layer(src, mask, src_key_padding_mask, bool(is_causal))
+        masks = (mask, src_key_padding_mask, bool(is_causal))
+        for form in forms:
+            out = form.fused(src, *masks)
+            src = form.module(src, *masks) if out is None else out
         return src if norm is None else norm(src)
 
 
