@@ -113,9 +113,8 @@ _gradients_op = opaque(
 def _save(
     ctx: Any, h: Tensor, statistics: Tensor, inputs: tuple[Any, ...], keys: Tensor | None
 ) -> None:
-    _, weight, bias, kind, ctx.out_dtype, eps, weight_offset = inputs[:7]
+    _, weight, bias, kind, _, eps, weight_offset = inputs[:7]
     ctx.options = (kind, eps, weight_offset)
-    ctx.recompute = _recompute
     ctx.save_for_backward(h, statistics, weight, bias, keys)
     ctx.mark_non_differentiable(statistics)
     ctx.set_materialize_grads(False)
@@ -130,13 +129,6 @@ def _save_add_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
     x, x_bias, keys, ctx.dropout_p = inputs[7:]
     ctx.branch_dtypes = (x.dtype, None if x_bias is None else x_bias.dtype)
     _save(ctx, output[2], output[1], inputs, keys)
-
-
-def _recompute(ctx: Any) -> Tensor:
-    """The normalized output again, for the backward pass of a layer that did not keep it."""
-    h, _, weight, bias, _ = ctx.saved_tensors
-    kind, eps, weight_offset = ctx.options
-    return norm_op(h, weight, bias, kind, ctx.out_dtype, eps, weight_offset)[0]
 
 
 def _backward(

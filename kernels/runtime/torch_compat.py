@@ -148,6 +148,11 @@ def abandon_capture(device: torch.device, pool: tuple[int, int]) -> None:
         torch._C._cuda_releasePool(index, pool)
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that `tensor` is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def version_of(tensor: Tensor) -> int | None:
     """How often `tensor` or a view of it was modified in place. Inference tensors do not count."""
     return None if tensor.is_inference() else tensor._version

@@ -27,51 +27,60 @@ Affine = tuple[Tensor, Tensor | None]
 
 # Above this many weights, copying them together costs a short input more than the saved launches.
 _CHEAP_TO_COPY = 1 << 20
+# In training, joining also saves two thirds of the backward pass's launches.
+_CHEAP_IN_TRAINING = 1 << 22
 _STOCK_FORWARD = nn.Linear.forward if is_stock(nn.Linear.forward, "Linear.forward") else None
+_PLAIN = (nn.Parameter, Tensor, type(None))
 
 
 def is_plain_tensor(tensor: object) -> bool:
     """Whether `tensor` is absent or an ordinary tensor: not sharded, quantised or lazy."""
-    return tensor is None or type(tensor) is nn.Parameter or type(tensor) is Tensor
+    return type(tensor) in _PLAIN
 
 
-def affine_of(layer: nn.Module) -> Affine | None:
+def affine_of(layer: Any) -> Affine | None:
     """The weight and bias, if calling `layer` is exactly `F.linear` with them."""
     if type(layer) is not nn.Linear or nn.Linear.forward is not _STOCK_FORWARD or has_hooks(layer):
         return None
     parameters = own_parameters(layer)
     weight, bias = parameters.get("weight", False), parameters.get("bias", False)
-    return (weight, bias) if is_plain_tensor(weight) and is_plain_tensor(bias) else None
+    return (weight, bias) if type(weight) in _PLAIN and type(bias) in _PLAIN else None
 
 
 def call_linear(layer: nn.Module, x: Tensor) -> Tensor:
-    """`layer(x)`, without the host time of a module's call."""
+    """`layer(x)`, without the host time of a module's call, and without keeping a norm's output."""
     affine = affine_of(layer)
+    if recompute.is_offered(x):
+        return cast(Tensor, recompute.sparingly([x], layer, x))
     return cast(Tensor, layer(x)) if affine is None else F.linear(x, *affine)
 
 
-def call_linears(layers: Group, x: Tensor) -> tuple[Tensor, ...]:
-    """Each layer's output. If a norm made `x`, the backward pass makes it again."""
-    affines = [affine for affine in map(affine_of, layers) if affine is not None]
-    if len(affines) < len(layers):
-        return tuple([layer(x) for layer in layers])
-    return recompute.linears(x, [weight for weight, _ in affines], [bias for _, bias in affines])
+def joined_linear(x: Tensor, layers: Sequence[Any], *, any_length: bool = False) -> Tensor | None:
+    """The layers' outputs side by side from one matrix product, if nobody could tell and it pays.
 
-
-def _joined_affine(x: Tensor, layers: Group) -> Affine | None:
-    """The weight and bias of one layer that does the work of all, if that pays."""
-    affines = [affine for affine in map(affine_of, layers) if affine is not None]
-    if len(affines) < max(2, len(layers)):
-        return None
-    first, first_bias = affines[0]
-    for weight, bias in affines:
-        alike = weight.dtype == first.dtype and weight.shape == first.shape
-        if not alike or (bias is None) != (first_bias is None):
+    It pays on the host. With `any_length` it is also taken for a long input, where a wider product
+    makes up for the copy on the device, and the caller does not mind keeping that copy.
+    """
+    weights, biases = [], []
+    for layer in layers:
+        affine = affine_of(layer)
+        if affine is None:
             return None
-    if len(layers) * first.numel() > _CHEAP_TO_COPY and x.numel() < first.size(1) ** 2:
+        weights.append(affine[0])
+        if affine[1] is not None:
+            biases.append(affine[1])
+        first = weights[0]
+        size = len(layers) * first.numel()
+        cheap = size <= (_CHEAP_IN_TRAINING if x.requires_grad else _CHEAP_TO_COPY)
+        if not (cheap or (any_length and x.numel() >= first.size(1) ** 2)):
+            return None
+        if affine[0].dtype != first.dtype or affine[0].requires_grad != first.requires_grad:
+            return None
+    if len(layers) < 2 or 0 < len(biases) < len(layers):
         return None
-    biases = [bias for _, bias in affines if bias is not None]
-    return torch.cat([weight for weight, _ in affines]), torch.cat(biases) if biases else None
+    if not any_length and recompute.is_large(x):
+        return None
+    return F.linear(x, torch.cat(weights), torch.cat(biases) if biases else None)
 
 
 class Linears:
@@ -79,15 +88,18 @@ class Linears:
 
     def split(self, x: Tensor, layers: Group) -> tuple[Tensor, ...]:
         """Each layer's output. They may be slices of one tensor."""
-        affine = _joined_affine(x, layers)
-        if affine is None:
-            return call_linears(layers, x)
-        return split_evenly(F.linear(x, *affine), len(layers))
+        alike = len({getattr(layer, "out_features", None) for layer in layers}) == 1
+        joined = joined_linear(x, layers, any_length=True) if alike else None
+        if joined is None:
+            return tuple([call_linear(layer, x) for layer in layers])
+        return split_evenly(joined, len(layers))
 
     def joined(self, x: Tensor, layers: Group) -> Tensor:
         """The layers' outputs side by side."""
-        affine = _joined_affine(x, layers)
-        return torch.cat(call_linears(layers, x), -1) if affine is None else F.linear(x, *affine)
+        joined = joined_linear(x, layers, any_length=True)
+        if joined is None:
+            return torch.cat([call_linear(layer, x) for layer in layers], -1)
+        return joined
 
     def without_bias(self, x: Tensor, layer: nn.Module) -> tuple[Tensor, Tensor | None]:
         """The layer's output, as a product and the bias that the next kernel is to add.

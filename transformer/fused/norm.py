@@ -11,6 +11,7 @@ from fusedformer.kernels.runtime.backend import autocast_dtype
 from fusedformer.kernels.runtime.torch_compat import has_hooks
 from fusedformer.transformer.fused.guard import form_of, original_class
 from fusedformer.transformer.models import encoder_decoder
+from fusedformer.transformer.modules import recompute
 from fusedformer.transformer.modules.norm import LayerNorm, RMSNorm
 
 
@@ -42,11 +43,13 @@ class Norm(NamedTuple):
     def result_dtype(self, x: Tensor) -> torch.dtype:
         """The dtype that the module returns for `x`."""
         module, _, _, weight, bias, _, _, dtypes = self
-        parameters = (
+        key = (
+            x.dtype,
+            x.is_cuda,
+            autocast_dtype(x),
             None if weight is None else weight.dtype,
             None if bias is None else bias.dtype,
         )
-        key = (x.dtype, x.is_cuda, autocast_dtype(x), parameters)
         dtype: torch.dtype = ask_once(
             dtypes, key, lambda: original_class(module).forward(module, x.detach()).dtype
         )
@@ -55,20 +58,33 @@ class Norm(NamedTuple):
     def run(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """The norm of `x`, in one kernel."""
         _, kind, shape, weight, bias, eps, offset, _ = self
-        shape = shape or x.shape[-1:]
-        if kind == "rms":
-            return rms_norm(x, shape, weight, eps, weight_offset=offset, out_dtype=dtype)
-        unbiased = kind == "unbiased_std"
-        return layer_norm(
-            x,
-            shape,
-            weight,
-            bias,
-            eps,
-            unbiased_std=unbiased,
-            weight_offset=offset,
-            out_dtype=dtype,
-        )
+        return normalize(x, weight, bias, kind, shape, eps, offset, dtype)
+
+    def offer(self, out: Tensor, x: Tensor) -> None:
+        """Let the layers that read `out`, the norm of `x`, make it again in their backward pass."""
+        _, kind, shape, weight, bias, eps, offset, _ = self
+        options = (kind, shape, eps, offset, out.dtype)
+        recompute.offer([out], lambda x, w, b: [normalize(x, w, b, *options)], [x], [weight, bias])
+
+
+def normalize(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    kind: str,
+    shape: tuple[int, ...] | None,
+    eps: float,
+    offset: float,
+    dtype: torch.dtype,
+) -> Tensor:
+    """`Norm.run`, on arguments that a launch plan can guard."""
+    shape = shape or x.shape[-1:]
+    if kind == "rms":
+        return rms_norm(x, shape, weight, eps, weight_offset=offset, out_dtype=dtype)
+    unbiased = kind == "unbiased_std"
+    return layer_norm(
+        x, shape, weight, bias, eps, unbiased_std=unbiased, weight_offset=offset, out_dtype=dtype
+    )
 
 
 _DROP_INS = (LayerNorm, RMSNorm)

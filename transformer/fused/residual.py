@@ -4,7 +4,7 @@ Leaving each sublayer's bias, dropout and residual addition undone lets the next
 in its own pass over memory, also across the boundary between layers.
 """
 
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +13,29 @@ from torch.nn import functional as F
 from fusedformer.kernels.norm.api import add_norm
 from fusedformer.kernels.runtime.backend import autocast_dtype, uses_kernels
 from fusedformer.kernels.runtime.fallback import obstacle
-from fusedformer.transformer.fused.norm import Norm, norm_of
+from fusedformer.kernels.runtime.plans.cache import planned
+from fusedformer.kernels.runtime.torch_compat import has_hooks
+from fusedformer.transformer.fused.guard import is_stock
+from fusedformer.transformer.fused.norm import Norm, norm_of, normalize
+from fusedformer.transformer.modules import recompute
+
+_STOCK_DROPOUT = [
+    function if is_stock(function, name) else None
+    for function, name in ((nn.Dropout.forward, "Dropout.forward"), (F.dropout, "dropout"))
+]
 
 
 def dropout_rate(dropout: nn.Module) -> float:
     """The share that an `nn.Dropout` would drop if it were called now."""
     return cast(nn.Dropout, dropout).p if dropout.training else 0.0
+
+
+def call_dropout(dropout: Any, x: Tensor) -> Tensor:
+    """`dropout(x)` for an `nn.Dropout`, without the host time of a call that would do nothing."""
+    is_idle = not (dropout.training and dropout.p) and not has_hooks(dropout)
+    if is_idle and nn.Dropout.forward is _STOCK_DROPOUT[0] and F.dropout is _STOCK_DROPOUT[1]:
+        return x
+    return cast(Tensor, dropout(x))
 
 
 def can_fuse(x: Tensor, *others: Tensor | None) -> bool:
@@ -43,45 +60,71 @@ class Residual(NamedTuple):
             update = update + bias.to(update.dtype)
         return skip + (F.dropout(update, dropout_p) if dropout_p else update)
 
-    def normalize(self, norm: nn.Module) -> tuple[Tensor, Tensor]:
-        """`(norm(total), total)`, in one kernel unless anyone could tell."""
-        return self._normalize(norm, norm_of(norm), None)
+    def normalize(self, module: nn.Module) -> tuple[Tensor, Tensor]:
+        """`(module(total), total)`, in one kernel unless anyone could tell."""
+        norm = norm_of(module)
+        found = self._fused(norm, None)
+        if norm is None or found is None:
+            return self._unfused(module)
+        if recompute.is_large(found[0]):
+            norm.offer(*found)
+        return found
 
-    def normalize_for_linear(self, norm: nn.Module) -> tuple[Tensor, Tensor]:
+    def normalize_for_linear(self, module: nn.Module) -> tuple[Tensor, Tensor]:
         """The same in the reference models, where only linear layers read the norm's result.
 
         It is written in autocast's dtype, to which they would cast it.
         """
-        return self._normalize(norm, norm_of(norm, reference=True), autocast_dtype(self.skip))
+        norm = norm_of(module, reference=True)
+        return self._fused(norm, autocast_dtype(self.skip)) or self._unfused(module)
 
-    def _normalize(
-        self, module: nn.Module, norm: Norm | None, dtype: torch.dtype | None
-    ) -> tuple[Tensor, Tensor]:
-        skip, update, bias, dropout_p = self
-        if norm is None or not self._fits(norm):
-            total = self.total()
-            return module(total), total
-        if update is None:
-            return norm.run(skip, dtype or norm.result_dtype(skip)), skip
-        if skip.dtype != update.dtype:  # `add_norm` would not promote it.
+    def _unfused(self, module: nn.Module) -> tuple[Tensor, Tensor]:
+        total = self.total()
+        return module(total), total
+
+    def _fused(self, norm: Norm | None, dtype: torch.dtype | None) -> tuple[Tensor, Tensor] | None:
+        if norm is None:
+            return None
+        skip, update, update_bias, dropout_p = self
+        _, kind, shape, weight, bias, eps, offset, _ = norm
+        if (type(skip) is not Tensor or skip.is_nested) and not can_fuse(skip):
+            return None
+        if update is not None and skip.dtype != update.dtype:  # `add_norm` would not promote it.
             skip = skip.to(torch.promote_types(skip.dtype, update.dtype))
-        return add_norm(
-            update,
-            skip,
-            norm.weight,
-            norm.bias,
-            norm.eps,
-            dropout_p=dropout_p,
-            kind=norm.kind,
-            x_bias=bias,
-            weight_offset=norm.weight_offset,
-            out_dtype=dtype or norm.result_dtype(skip),
-        )
+        options = (kind, shape, eps, offset, dtype or norm.result_dtype(skip))
+        return _add_norm(skip, update, update_bias, dropout_p, weight, bias, *options)
 
-    def _fits(self, norm: Norm) -> bool:
-        shape = self.skip.shape
-        return (
-            can_fuse(self.skip, self.update, norm.weight, norm.bias)
-            and (norm.shape is None or norm.shape == shape[-1:])
-            and (self.update is None or self.update.shape == shape)
-        )
+
+@planned
+def _add_norm(
+    skip: Tensor,
+    update: Tensor | None,
+    update_bias: Tensor | None,
+    dropout_p: float,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    kind: str,
+    shape: tuple[int, ...] | None,
+    eps: float,
+    offset: float,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor] | None:
+    """None unless the kernel takes these. The plan makes the checks free."""
+    if not can_fuse(skip, update, weight, bias) or shape not in (None, skip.shape[-1:]):
+        return None
+    if update is None:
+        return normalize(skip, weight, bias, kind, shape, eps, offset, dtype), skip
+    if update.shape != skip.shape or update.device != skip.device or obstacle(update):
+        return None
+    return add_norm(
+        update,
+        skip,
+        weight,
+        bias,
+        eps,
+        dropout_p=dropout_p,
+        kind=kind,
+        x_bias=update_bias,
+        weight_offset=offset,
+        out_dtype=dtype,
+    )

@@ -1,77 +1,109 @@
-"""Projections of a norm's output that do not keep it for the backward pass.
+"""Keep less for the backward pass: make a cheap result again, in place of saving it.
 
-The norm keeps its input anyway, and one launch gives the output again.
+A norm keeps its input anyway, and one launch gives its output again. So the producer `offer`s a way
+to do that, and a consumer that runs `sparingly` saves the offer where it would save the tensor.
 """
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fusedformer.kernels.runtime.backend import autocast_dtype
 from fusedformer.kernels.runtime.op import is_traced
-from fusedformer.kernels.runtime.torch_compat import has_saved_tensor_hooks, version_of
+from fusedformer.kernels.runtime.torch_compat import base_of, has_saved_tensor_hooks, version_of
 
-# A smaller input is not worth the launch and the Python that recomputing it takes.
-SMALLEST_BYTES = 4 << 20
+T = TypeVar("T")
+Load = Callable[[], Tensor]
 
+# A step on smaller tensors waits for the host, which recomputing would give more to do.
+SMALLEST_BYTES = 16 << 20
 
-def linears(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
-) -> tuple[Tensor, ...]:
-    """`F.linear(x, weight, bias)` for each weight and its bias."""
-    if not _should_recompute(x, weights):
-        return tuple(F.linear(x, *affine) for affine in zip(weights, biases, strict=True))
-    parameters = [*weights, *biases]
-    if (dtype := autocast_dtype(x)) is not None:
-        parameters = [None if p is None else p.to(dtype) for p in parameters]
-    results: tuple[Tensor, ...] = _Linears.apply(x, *parameters)
-    return results
+_offers: dict[int, Load] = {}  # By the id of a live tensor.
 
 
-def _should_recompute(x: Tensor, weights: Sequence[Tensor]) -> bool:
-    return (
-        torch.is_grad_enabled()
-        and not is_traced(x)
-        # A norm's node has this attribute, and can give its first output again.
-        and hasattr(x.grad_fn, "recompute")
-        and x.output_nr == 0
-        and version_of(x) == 0
-        and x.nbytes >= SMALLEST_BYTES
-        and any(weight.requires_grad for weight in weights)
-        # Checkpointing lets each saved tensor be read only once, and keeps nothing anyway.
-        and not has_saved_tensor_hooks()
-    )
+def is_large(x: Tensor) -> bool:
+    """Whether `x` is part of a training step in which memory counts for more than host time."""
+    return x.requires_grad and not is_traced(x) and x.nbytes >= SMALLEST_BYTES
 
 
-class _Linears(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
-        count = len(parameters) // 2
-        weights, biases = parameters[:count], parameters[count:]
-        ctx.norm = x.grad_fn
-        ctx.save_for_backward(*weights)
-        ctx.set_materialize_grads(False)
-        x = x.to(autocast_dtype(x) or x.dtype)
-        # A biased product is a view, which a Function's caller could not modify in place.
-        return tuple(F.linear(x, *affine).detach() for affine in zip(weights, biases, strict=True))
+def offer(
+    outputs: Sequence[Tensor],
+    remake: Callable[..., Sequence[Tensor]],
+    inputs: Sequence[Tensor],
+    parameters: Sequence[Tensor | None],
+) -> None:
+    """Note that `remake(*inputs, *parameters)` gives `outputs` again, with their strides."""
+    if has_saved_tensor_hooks():  # Checkpointing or offloading already decides what is kept.
+        return
+    loads = [_keep(x) for x in inputs]
+    # By the time a consumer asks, sharding may have freed the producer's parameters.
+    copies = [None if p is None else p.detach().clone() for p in parameters]
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        weights, count = ctx.saved_tensors, len(gradients)
-        x = ctx.norm.recompute(ctx.norm)
-        rows = x.to(weights[0].dtype).view(-1, x.shape[-1])
-        grad_x = None
-        grad_parameters: list[Tensor | None] = [None] * (2 * count)
-        for index, (gradient, weight) in enumerate(zip(gradients, weights, strict=True)):
-            if gradient is None:
-                continue
-            gradient = gradient.reshape(-1, weight.shape[0])
-            grad_x = gradient @ weight if grad_x is None else grad_x.addmm_(gradient, weight)
-            if ctx.needs_input_grad[1 + index]:
-                grad_parameters[index] = gradient.t() @ rows
-            if ctx.needs_input_grad[1 + count + index]:
-                grad_parameters[count + index] = gradient.sum(0)
-        return None if grad_x is None else grad_x.view(x.shape), *grad_parameters
+    @functools.cache
+    def remade() -> Sequence[Tensor]:
+        with torch.no_grad():
+            return remake(*(load() for load in loads), *copies)
+
+    for index, output in enumerate(outputs):
+        _offers[id(output)] = functools.partial(lambda index: remade()[index], index)
+        weakref.finalize(output, _offers.pop, id(output), None)
+
+
+def is_offered(x: Any) -> bool:
+    """Whether `x` can be made again."""
+    return type(x) is Tensor and x.requires_grad and not is_traced(x) and id(x) in _offers
+
+
+def sparingly(tensors: Sequence[Tensor], call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """`call(*args, **kwargs)`, which saves no offered one of `tensors`, nor its views or casts."""
+    offered = [x for x in tensors if is_offered(x) and version_of(x) == 0]
+    if not offered or has_saved_tensor_hooks():
+        return call(*args, **kwargs)
+
+    def pack(saved: Tensor) -> Load:
+        base = base_of(saved)
+        for x in offered:
+            if (base is x or _is_cast(base, x)) and saved.dtype == base.dtype:
+                layout = (saved.shape, saved.stride(), saved.storage_offset())
+                if version_of(x) == version_of(base) == 0:
+                    return functools.partial(_remake, _offers[id(x)], base.dtype, layout)
+        return _keep(saved)
+
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda load: load()):
+            return call(*args, **kwargs)
+    finally:
+        offered.clear()  # Autograd holds on to `pack`.
+
+
+def _is_cast(tensor: Tensor, x: Tensor) -> bool:
+    """Whether `tensor` is `x.to(dtype)`, as autocast and adapters make it."""
+    node = tensor.grad_fn
+    if node is None or node.name() != "ToCopyBackward0":
+        return False
+    source, index = node.next_functions[0]
+    is_of_x = source is x.grad_fn and index == x.output_nr
+    return is_of_x and tensor.device == x.device and tensor.stride() == x.stride()
+
+
+def _remake(load: Load, dtype: torch.dtype, layout: tuple[Any, ...]) -> Tensor:
+    return load().to(dtype).as_strided(*layout)
+
+
+def _keep(tensor: Tensor) -> Load:
+    """Save `tensor` with autograd's own check, which it leaves out under hooks."""
+    kept = tensor if tensor.is_leaf else tensor.detach()  # An output would keep its own node alive.
+    version = version_of(kept)
+
+    def load() -> Tensor:
+        if version_of(kept) != version:
+            raise RuntimeError(
+                f"A tensor of shape {list(kept.shape)} that is needed for gradient computation has "
+                "been modified by an inplace operation. Modify a copy of it."
+            )
+        return kept
+
+    return load

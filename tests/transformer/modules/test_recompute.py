@@ -1,96 +1,93 @@
-"""Projections that recompute the norm before them: the same gradients, and less kept."""
+"""Results that are made again for the backward pass: the same gradients, and less kept."""
 
 import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-import fusedformer as ff
-from fusedformer.transformer.modules import recompute
-from fusedformer.transformer.modules.recompute import linears
-from tests.kernels.rows.support import leaf
-
-NORMS = {
-    "rms": lambda x, w: ff.rms_norm(x, 8, w),
-    "layer": lambda x, w: ff.layer_norm(x, 8, w, w.cos()),
-    "add_norm": lambda x, w: ff.add_norm(x, x.sin(), w, kind="rms", dropout_p=0.3)[0],
-    "its residual": lambda x, w: ff.add_norm(x, x.sin(), w)[1] * w,
-}
+from fusedformer.transformer.modules.recompute import offer, sparingly
 
 
-@pytest.fixture(autouse=True)
-def _any_size(monkeypatch):
-    monkeypatch.setattr(recompute, "SMALLEST_BYTES", 0)
+def produce(x, gain, offered=True):
+    out = x.sin() * gain
+    if offered:
+        offer([out], lambda x, gain: [x.sin() * gain], [x], [gain])
+    return out
 
 
-def plain(x, weights, biases):
-    return [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+def consume(hidden, first, second):
+    """It saves the tensor, a view of it and a cast of it."""
+    parts = [F.linear(hidden, first), hidden[:, 1:].square(), F.linear(hidden.double(), second)]
+    return sum(part.float().cos().sum() for part in parts)
 
 
-def operands(device):
-    return [leaf(device, *shape) for shape in ((2, 3, 8), (8,), (5, 8), (4, 8), (3, 8), (5,))]
+def loss_of(x, gain, *weights, offered=True):
+    hidden = produce(x, gain, offered)
+    return sparingly([hidden], consume, hidden, *weights)
 
 
-def block(project, norm, x, gain, *parameters):
-    """The third projection goes unused, and the first is modified in place."""
-    torch.manual_seed(1)
-    first, second, _ = project(norm(x, gain), parameters[:3], [parameters[3], None, None])
-    return first.mul_(2).float().sin().sum() + second.float().square().sum()
+@pytest.fixture
+def inputs():
+    tensors = [torch.randn(2, 3, 8), torch.randn(8), torch.randn(5, 8), torch.randn(4, 8).double()]
+    return [nn.Parameter(tensor) for tensor in tensors]
 
 
-def gradients(loss, inputs, **options):
-    return torch.autograd.grad(loss, inputs, materialize_grads=True, **options)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_first_and_second_derivatives(inputs, autocast):
+    found = []
+    for offered in (True, False):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = loss_of(*inputs, offered=offered)
+        first = torch.autograd.grad(loss, inputs, create_graph=True)
+        found.append((first, torch.autograd.grad(sum(g.sin().sum() for g in first), inputs)))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("norm", NORMS.values(), ids=NORMS)
-def test_first_and_second_derivatives(device, triton_ran, norm):
-    inputs = operands(device)
-    first, second = [], []
-    for project in (linears, plain):
-        first.append(gradients(block(project, norm, *inputs), inputs))
-        again = gradients(block(project, norm, *inputs), inputs, create_graph=True)
-        second.append(gradients(sum(g.sin().sum() for g in again), inputs))
-    torch.testing.assert_close(*first, rtol=1e-4, atol=1e-4)
-    torch.testing.assert_close(*second, rtol=1e-3, atol=1e-2)
+@pytest.mark.parametrize("offered", [True, False])
+def test_neither_the_result_nor_its_cast_is_kept(inputs, offered):
+    hidden = produce(*inputs[:2], offered)
+    tensors = [hidden, hidden.double()]
+    storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
+    out = sparingly([hidden], lambda *pair: pair[0].square() + pair[1].square(), *tensors)
+    del hidden, tensors
+    assert out.requires_grad and [storage() is None for storage in storages] == [offered] * 2
 
 
-@pytest.mark.parametrize("name", ["rms", "add_norm"])
-def test_the_norm_s_output_is_freed(device, name):
-    x, gain, weight, *_ = operands(device)
-    for project, kept in ((linears, False), (plain, True)):
-        normed = NORMS[name](x, gain)
-        storage = weakref.ref(normed.untyped_storage())
-        outputs = project(normed, [weight], [None])
-        del normed
-        assert outputs[0].requires_grad and (storage() is not None) == kept
+def test_the_backward_pass_frees_what_an_offer_held(inputs):
+    x = inputs[0] * 2
+    storage, loss = weakref.ref(x.untyped_storage()), loss_of(x, *inputs[1:])
+    del x
+    loss.backward()
+    assert storage() is None
 
 
-def test_under_autocast(device, triton_ran):
-    inputs, found = operands(device), []
-    for project in (linears, plain):
-        with torch.autocast(device.type, torch.bfloat16):
-            loss = block(project, NORMS["rms"], *inputs)
-        found.append(gradients(loss, inputs))
-    for ours, stock in zip(*found, strict=True):
-        assert ours.dtype == stock.dtype and (ours - stock).norm() <= 0.01 * stock.norm()
+def test_under_checkpointing(inputs):
+    loss = checkpoint(loss_of, *inputs, use_reentrant=False)
+    expected = torch.autograd.grad(loss_of(*inputs, offered=False), inputs)
+    torch.testing.assert_close(torch.autograd.grad(loss, inputs), expected)
 
 
-def test_under_checkpointing(device, triton_ran):
-    inputs = operands(device)
-    loss = checkpoint(block, linears, NORMS["rms"], *inputs, use_reentrant=False)
-    expected = gradients(block(plain, NORMS["rms"], *inputs), inputs)
-    torch.testing.assert_close(gradients(loss, inputs), expected)
+def test_a_result_that_was_modified_is_kept(inputs):
+    hidden = produce(*inputs[:2])
+    hidden.detach().mul_(2)
+    losses = sparingly([hidden], consume, hidden, *inputs[2:]), consume(hidden, *inputs[2:])
+    torch.testing.assert_close(*(torch.autograd.grad(loss, inputs[2:]) for loss in losses))
 
 
-def test_an_output_that_was_modified_is_kept(device, triton_ran):
-    def doubled(x, gain):
-        normed = NORMS["rms"](x, gain)
-        normed.detach().mul_(2)
-        return normed
+def test_the_producer_s_parameters_may_be_freed_as_sharding_does(inputs):
+    expected = torch.autograd.grad(loss_of(*inputs, offered=False), inputs[2:])
+    loss = loss_of(*inputs)
+    inputs[1].data.fill_(torch.nan)
+    torch.testing.assert_close(torch.autograd.grad(loss, inputs[2:]), expected)
 
-    inputs = operands(device)
-    torch.testing.assert_close(
-        *(gradients(block(project, doubled, *inputs), inputs) for project in (linears, plain))
-    )
+
+@pytest.mark.parametrize("changed", [0, 2])
+def test_a_saved_tensor_that_was_modified_is_an_error(inputs, changed):
+    hidden = produce(*inputs[:2])
+    loss = sparingly([hidden], consume, hidden, *inputs[2:])
+    inputs[changed].detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        torch.autograd.grad(loss, [hidden, inputs[2]])

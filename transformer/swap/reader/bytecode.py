@@ -43,7 +43,7 @@ def require_readable(code: CodeType) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _first_unreadable(outermost: CodeType) -> str | None:
-    for code in _nested(outermost):
+    for code in nested_code(outermost):
         constant = False
         for each in dis.get_instructions(code):
             compares_objects = each.opname == "IS_OP" and (not constant or each.is_jump_target)
@@ -54,16 +54,17 @@ def _first_unreadable(outermost: CodeType) -> str | None:
     return None
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """`code`, and that of all that it defines."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)
 
 
 @functools.lru_cache(maxsize=1024)
 def _instructions(code: CodeType) -> list[dis.Instruction]:
-    return [each for inner in _nested(code) for each in dis.get_instructions(inner)]
+    return [each for inner in nested_code(code) for each in dis.get_instructions(inner)]
 
 
 def operands_in(function: FunctionType, opnames: str) -> set[Any]:
@@ -91,7 +92,7 @@ def undecorated(function: Any) -> Iterator[FunctionType]:
 
 def names_in(function: FunctionType) -> set[str]:
     """The globals and attributes that `function` names, under its decorators too."""
-    codes = (code for layer in undecorated(function) for code in _nested(layer.__code__))
+    codes = (code for layer in undecorated(function) for code in nested_code(layer.__code__))
     return {name for code in codes for name in code.co_names}
 
 

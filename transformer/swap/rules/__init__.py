@@ -13,6 +13,7 @@ from fusedformer.transformer.swap.rules import (
     torch_nn,
 )
 from fusedformer.transformer.swap.rules.huggingface import attention, backbone
+from fusedformer.transformer.swap.rules.layer.rule import LayerRule
 from fusedformer.transformer.swap.rules.loss.rule import LossRule
 
 RULES: tuple[Rule, ...] = (
@@ -39,5 +40,6 @@ RULES: tuple[Rule, ...] = (
     torch_nn.LayerRule(),
     torch_nn.StackRule(),
     torch_nn.NoFastPathRule(),
+    LayerRule(),
     LossRule(),
 )

@@ -1,5 +1,6 @@
 """Small modules that are several passes over memory as written, and one when fused."""
 
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
@@ -10,10 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.kernels.activation.gated import gated, gated_linear
+from fusedformer.kernels.runtime.fallback import report_route
+from fusedformer.kernels.runtime.plans.cache import planned
 from fusedformer.kernels.runtime.torch_compat import own_children, own_parameters
 from fusedformer.transformer.fused.guard import original_class
-from fusedformer.transformer.fused.linears import Linears, affine_of, call_linear, call_linears
+from fusedformer.transformer.fused.linears import Linears, affine_of, call_linear, joined_linear
 from fusedformer.transformer.fused.residual import Residual, can_fuse, dropout_rate
+from fusedformer.transformer.modules import recompute
 from fusedformer.transformer.swap.formula import FormulaRule
 from fusedformer.transformer.swap.plan import Plan
 from fusedformer.transformer.swap.reader.bytecode import methods_of, names_in
@@ -63,6 +67,7 @@ class TanhGelu(NamedTuple):
 
     def fused(self, x: Tensor) -> Tensor:
         _check_rank(x)
+        report_route("pytorch", "its GELU is one kernel")
         return self.formula(x)
 
 
@@ -130,17 +135,27 @@ class GatedFeedForward(NamedTuple):
 
     def fused(self, x: Tensor) -> Tensor:
         _check_rank(x)
-        gate, *others = call_linears((self.gate,) if self.up is None else (self.gate, self.up), x)
-        up = others[0] if others else None
-        if not can_fuse(gate, up) or not (up is None or _are_alike(gate, up)):
-            return self._finish(self._product(gate, up))
-        options: dict[str, Any] = {"activation": self.activation, "gate_first": self.gate_first}
-        drops = self.inside is not None and dropout_rate(self.inside)
-        down = affine_of(self.down) if torch.is_grad_enabled() else None
-        if drops or self.casts or down is None:
-            return self._finish(gated(gate, up, **options))
-        # The backward pass then forms the product again, in place of keeping it.
-        return _dropped(gated_linear(gate, up, *down, **options), self.after)
+        gate_layer, up_layer, down, activation, gate_first, inside, after, casts = self
+        gate = up = None
+        if up_layer is not None and gate_layer.out_features == up_layer.out_features:
+            gate = joined_linear(x, (gate_layer, up_layer))
+        if gate is None:
+            gate = call_linear(gate_layer, x)
+            up = None if up_layer is None else call_linear(up_layer, x)
+        is_large = recompute.is_large(gate)
+        affine = affine_of(down) if is_large and not casts else None
+        if affine and not (inside is not None and dropout_rate(inside)) and _kernel_takes(gate, up):
+            # Its backward pass forms the product again in the kernel that reads gate and up anyway.
+            out = gated_linear(gate, up, *affine, activation, gate_first=gate_first)
+            return _dropped(out, after)
+        product = _gated(gate, up, activation, gate_first)
+        if product is None:
+            product = self._product(gate, up)
+        elif is_large:
+            remake = functools.partial(gated, activation=activation, gate_first=gate_first)
+            halves = [gate] if up is None else [gate, up]
+            recompute.offer([product], lambda *again: [remake(*again)], halves, [])
+        return self._finish(product)
 
     def _product(self, gate: Tensor, up: Tensor | None) -> Tensor:
         if up is None:
@@ -154,8 +169,13 @@ class GatedFeedForward(NamedTuple):
         return _dropped(call_linear(self.down, product), self.after)
 
 
-def _are_alike(gate: Tensor, up: Tensor) -> bool:
-    return gate.dtype == up.dtype and gate.shape == up.shape
+def _kernel_takes(gate: Tensor, up: Tensor | None) -> bool:
+    return can_fuse(gate, up) and (up is None or (gate.dtype, gate.shape) == (up.dtype, up.shape))
+
+
+@planned
+def _gated(gate: Tensor, up: Tensor | None, activation: str, gate_first: bool) -> Tensor | None:
+    return gated(gate, up, activation, gate_first=gate_first) if _kernel_takes(gate, up) else None
 
 
 class FeedForwardRule(FormulaRule):

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from fusedformer.kernels.runtime.backend import DTYPES
 from fusedformer.kernels.runtime.fallback import kernels_serve
+from fusedformer.kernels.runtime.plans.cache import planned
 from fusedformer.kernels.runtime.torch_compat import own_buffers, own_children
 from fusedformer.transformer.fused.guard import original_class
-from fusedformer.transformer.fused.norm import Norm
+from fusedformer.transformer.fused.norm import Norm, normalize
+from fusedformer.transformer.modules import recompute
 from fusedformer.transformer.modules.nested import is_packed, nest, tokens_of
 from fusedformer.transformer.modules.norm import LayerNorm, RMSNorm
 from fusedformer.transformer.modules.sharded import on_shards, splits_rows
@@ -24,6 +26,22 @@ from fusedformer.transformer.swap.report import LeftAlone
 _LABELS = {"rms": "RMSNorm", "layer": "LayerNorm", "unbiased_std": "LayerNorm (unbiased std)"}
 _OTHERS = (nn.Linear, nn.GroupNorm, nn.LocalResponseNorm)
 _DEFAULT_EPS = (1e-5, torch.finfo(torch.float32).eps)
+
+
+@planned
+def _swapped_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    kind: str,
+    shape: tuple[int, ...] | None,
+    eps: float,
+    offset: float,
+    dtype: torch.dtype,
+) -> Tensor | None:
+    if not kernels_serve(x, weight, bias):
+        return None
+    return normalize(x, weight, bias, kind, shape, eps, offset, dtype)
 
 
 class NormForm(Norm):
@@ -43,20 +61,21 @@ class NormForm(Norm):
         return out if self.bias is None else out + self.bias
 
     def fused(self, x: Tensor) -> Tensor | None:
+        _, kind, shape, weight, bias, eps, offset, _ = self
         if x.is_nested and is_packed(x):
             out = self.fused(tokens_of(x))
             return None if out is None else nest(out, x)
         if x.dim() > MAX_RANK:
             raise ValueError("the norm was not read for so many dimensions")
-        if (
-            type(x) is not Tensor
-            and splits_rows(x, len(self.shape or [None]))
-            and x.dtype in DTYPES
-        ):
-            return self._on_shards(x)
-        return (
-            self.run(x, self.result_dtype(x)) if kernels_serve(x, self.weight, self.bias) else None
-        )
+        if type(x) is not Tensor or x.is_nested:
+            if splits_rows(x, len(shape or [None])) and x.dtype in DTYPES:
+                return self._on_shards(x)
+            if not kernels_serve(x, weight, bias):
+                return None
+        out = _swapped_norm(x, weight, bias, kind, shape, eps, offset, self.result_dtype(x))
+        if out is not None and recompute.is_large(out):
+            self.offer(out, x)
+        return out
 
     def _on_shards(self, x: Tensor) -> Tensor:
         dtype = self.result_dtype(x)

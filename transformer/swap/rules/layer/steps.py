@@ -1,0 +1,155 @@
+"""What rewritten statements call. `owner` is the layer, and a name is one of its children's."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from fusedformer.kernels.rope.normed import rms_norm_rope_qk
+from fusedformer.kernels.runtime.backend import autocast_dtype, expects_kernels
+from fusedformer.kernels.runtime.plans.cache import planned
+from fusedformer.kernels.runtime.torch_compat import own_children
+from fusedformer.transformer.fused.linears import call_linear, joined_linear
+from fusedformer.transformer.fused.norm import Norm, norm_of
+from fusedformer.transformer.fused.residual import Residual, call_dropout, can_fuse
+from fusedformer.transformer.modules import recompute
+from fusedformer.transformer.swap.reader.objects import is_linear
+from fusedformer.transformer.swap.reader.reading import MAX_RANK
+
+__all__ = ["add_norm", "call", "call_unless", "head_norms", "norm_rope", "project", "sparing"]
+
+
+def _child(owner: nn.Module, name: str) -> Any:
+    """`getattr(owner, name)`, which for a child takes ten times as long."""
+    child = own_children(owner).get(name)
+    return getattr(owner, name) if child is None or name in owner.__dict__ else child
+
+
+def call(owner: nn.Module, name: str, x: Any) -> Any:
+    """`owner.name(x)`."""
+    child = _child(owner, name)
+    if type(x) is not Tensor:
+        return child(x)
+    if type(child) is nn.Linear or (recompute.is_offered(x) and is_linear(child)):
+        return call_linear(child, x)
+    return call_dropout(child, x) if type(child) is nn.Dropout else child(x)
+
+
+def call_unless(owner: nn.Module, name: str, x: Any, delayed: object) -> Any:
+    """The same, unless `norm_rope` is going to see to it."""
+    return x if delayed else call(owner, name, x)
+
+
+def add_norm(owner: nn.Module, name: str, a: Any, b: Any) -> tuple[Any, Any]:
+    """`(owner.name(a + b), a + b)`."""
+    norm = _child(owner, name)
+    is_plain = type(a) is Tensor is type(b) and expects_kernels(a) and a.dim() <= MAX_RANK
+    # The sum has the strides of its terms, and the kernel's results are dense.
+    if is_plain and isinstance(norm, nn.Module) and a.is_contiguous() and b.is_contiguous():
+        return Residual(a, b).normalize(norm)
+    total = a + b
+    return norm(total), total
+
+
+def project(owner: nn.Module, names: tuple[str, ...], x: Any) -> Any:
+    """Each layer's output, as slices of one product. None if they are to be called in turn."""
+    if type(x) is not Tensor or not expects_kernels(x) or x.is_nested:
+        return None
+    layers = [_child(owner, name) for name in names]
+    joined = joined_linear(x, layers)
+    # These slices may be modified in place. That is safe, because nobody else holds the whole.
+    return (
+        joined
+        if joined is None
+        else joined.unsafe_split_with_sizes([layer.out_features for layer in layers], -1)
+    )
+
+
+def head_norms(owner: nn.Module, names: tuple[str, str]) -> tuple[Norm, Norm] | None:
+    """The norms of q and k, if they differ only in weight, and nobody could tell when they run."""
+    children = own_children(owner)
+    if any(children.get(name) is None or name in owner.__dict__ for name in names):
+        return None
+    first, second = norm_of(children[names[0]]), norm_of(children[names[1]])
+    if first is None or second is None or first.weight is None or second.weight is None:
+        return None
+    alike = first.eps == second.eps and first.weight_offset == second.weight_offset
+    is_rms = first.kind == second.kind == "rms" and first.weight.ndim == second.weight.ndim == 1
+    return (first, second) if alike and is_rms else None
+
+
+def norm_rope(
+    norms: tuple[Norm, Norm] | None,
+    transposed: bool,
+    rotate: Any,
+    q: Any,
+    k: Any,
+    cos: Any,
+    sin: Any,
+) -> Any:
+    """`rotate` of q and k, after the `norms` that they still lack.
+
+    If `transposed`, the code had the norms before it exchanged axes 1 and 2.
+    """
+    if norms is None:
+        return rotate(q, k, cos, sin)
+    if (rotated := _fused_norm_rope(*norms, rotate, q, k, cos, sin)) is not None:
+        return rotated
+    if transposed:
+        q, k = (
+            n.module(x.transpose(1, 2)).transpose(1, 2) for n, x in zip(norms, (q, k), strict=True)
+        )
+    else:
+        q, k = norms[0].module(q), norms[1].module(k)
+    return rotate(q, k, cos, sin)
+
+
+def _fused_norm_rope(q_norm: Norm, k_norm: Norm, rotate: Any, *tensors: Any) -> Any:
+    q, k, cos, sin = tensors
+    if not (type(q) is type(k) is type(cos) is type(sin) is Tensor and expects_kernels(q)):
+        return None
+    pairs = getattr(rotate, "pairs_halves", None)  # Only a swapped rotation has this.
+    per_feature = None if pairs is None else pairs(*tensors)
+    if per_feature is None:
+        return None
+    # Under autocast they stay narrow, since attention would cast them back.
+    widens = q_norm.result_dtype(q) != q.dtype or k_norm.result_dtype(k) != k.dtype
+    if widens and autocast_dtype(q) is None:
+        return None
+    weights, options = (
+        (q_norm.weight, k_norm.weight),
+        (q_norm.eps, q_norm.weight_offset, per_feature),
+    )
+    rotated = _norm_rope(*tensors, *weights, *options)
+    if rotated is not None and recompute.is_large(rotated[0]):
+        recompute.offer(rotated, lambda *again: _norm_rope(*again, *options), tensors, weights)
+    return rotated
+
+
+@planned
+def _norm_rope(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    eps: float,
+    offset: float,
+    per_feature: bool,
+) -> Any:
+    if not can_fuse(q, k, cos, sin, q_weight, k_weight) or cos.requires_grad or sin.requires_grad:
+        return None
+    options = {"eps": eps, "weight_offset": offset, "per_feature": per_feature}
+    try:
+        return rms_norm_rope_qk(q, k, q_weight, k_weight, cos, sin, **options)
+    except (ValueError, TypeError):  # The original may broadcast, or has its own error.
+        return None
+
+
+def sparing(attend: Callable[..., Any], q: Any, k: Any) -> Callable[..., Any]:
+    """`attend`, which does not keep q and k if they can be made again."""
+    if recompute.is_offered(q):
+        return functools.partial(recompute.sparingly, (q, k), attend)
+    return attend
