@@ -78,6 +78,7 @@ def bench(
         seed=seed,
         peers=list(named),
     )
+    run.command = "ff.bench"
     path = session.destination(run, Path(output)) if output else None
     session.start(run, named, path)
     list(session.carry_out(run, device, Limits(), named, path))

@@ -171,6 +171,7 @@ FAMILIES = [
         [Target(1.0)],
         workloads.padded,
         defaults=_shape(1001, mask="causal", dtype="bf16"),
+        quick=[_shape(437)],
         full=[*_sweep([437, 1000, 1001, 2047]), _shape(437, mask="full")],
         tiny=[_TINY | {"length": 21, "q_length": 9, "mask": "full"}],
         words=_MASKS,
@@ -182,6 +183,7 @@ FAMILIES = [
         [Target(1.0)],
         workloads.plain,
         defaults=_shape(2048, batch=1, heads=14, kv_heads=2, mask="causal", dtype="bf16"),
+        quick=[{}],
         full=[{"length": 8192}, {"batch": 2, "heads": 32, "kv_heads": 8, "head_dim": 128}],
         tiny=[_TINY | {"batch": 1, "heads": 4}],
         words=_MASKS,
@@ -193,6 +195,7 @@ FAMILIES = [
         [Target(1.0)],
         workloads.plain,
         defaults=_shape(4096, 128, window=1024, mask="causal", dtype="bf16"),
+        quick=[_shape(2048, 128, window=256)],
         full=[
             _shape(16384, 128, window=4096),
             _shape(4096, 64, window=256, mask="full"),
@@ -208,6 +211,7 @@ FAMILIES = [
         [Target(0.9, "copy", "forward")],
         workloads.paged,
         defaults=_shape(16384, 128, batch=8, heads=32, kv_heads=8, page_size=16, dtype="bf16"),
+        quick=[{"length": 4096}],
         full=[
             {"page_size": 256},
             {"batch": 64, "length": 4001},

@@ -67,7 +67,14 @@ class OpWorkload(Workload):
     def adapt(self, function: Formula) -> Formula:
         if self.adapter is None:
             return super().adapt(function)
-        return self.adapter(function)
+        adapted = self.adapter(function)
+        expected, found = (
+            _shapes(each(**_for_stage(self.inputs, "forward", copy=True)))
+            for each in (self._function(self.candidates[0]), adapted)
+        )
+        if found != expected:
+            raise ValueError(f"Expected it to return {expected}, got {found}.")
+        return adapted
 
     @functools.cached_property
     def _sets(self) -> list[Inputs]:
@@ -184,6 +191,12 @@ def _for_stage(inputs: Inputs, stage: Stage, *, copy: bool = False) -> Inputs:
         )
         for name, x in inputs.items()
     }
+
+
+def _shapes(result: object) -> str:
+    if isinstance(result, tuple | list):
+        return f"({', '.join(map(_shapes, result))})"
+    return f"a tensor {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
 
 
 def _outputs(result: Tensor | Sequence[Tensor]) -> list[Tensor]:

@@ -101,6 +101,7 @@ FAMILIES = [
         defaults={"batch": 8, "heads": 16, "length": 2048, "head_dim": 128}
         | {"pairing": "half", "dtype": "bf16"},
         tiny=[{"batch": 2, "heads": 2, "length": 9, "head_dim": 16, "kv_heads": 1}],
+        quick=[{"kv_heads": 8}],
         standard=[{"kv_heads": 8}],
         full=[{"head_dim": 64}, {"head_dim": 256, "heads": 8}],
         optional=["kv_heads"],

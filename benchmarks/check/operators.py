@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from fusedformer.kernels.runtime.context import without_dropout
 from fusedformer.kernels.runtime.torch_compat import (
@@ -39,9 +40,22 @@ def _run_without_dropout(operator: Any, arguments: dict[str, Any]) -> Any:
     return operator(**{key: off.get(key, value) for key, value in arguments.items()})
 
 
-def in_float64() -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def in_float64() -> Iterator[None]:
     """Compute in float64, whatever the inputs' dtypes and the casts in the code."""
-    return intercept_operators(_run_in_float64)
+    with intercept_operators(_run_in_float64), _MatchingDtypes():
+        yield
+
+
+class _MatchingDtypes(TorchFunctionMode):
+    """Some functions, such as `conv2d`, refuse mixed dtypes before they reach an operator."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return function(*args, **kwargs or {})
+        except RuntimeError:
+            args, kwargs = map_tensors(_cast, (args, kwargs or {}))
+            return function(*args, **kwargs)
 
 
 def _run_in_float64(operator: Any, arguments: dict[str, Any]) -> Any:

@@ -1,10 +1,9 @@
 """What `check` found, as data and as a report."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 from fusedformer.benchmarks.core.spec import share_used
-from fusedformer.benchmarks.model.routes import ModuleRoute, routes_table, skipped_table
+from fusedformer.benchmarks.model.routes import ModuleRoute, reasons_tables, routes_summary
 from fusedformer.benchmarks.report.document import Cell, Part, Table, plain_text
 from fusedformer.kernels.accuracy import Verdict
 from fusedformer.transformer.swap.api import SwapReport
@@ -44,8 +43,8 @@ class CheckResult:
     __repr__ = __str__
 
     def parts(self) -> list[Part]:
-        tables = [self._errors(), routes_table(self.routes), skipped_table(self.swap)]
-        return [*self.notes, *(table for table in tables if table.rows), "", *self._conclusions()]
+        tables = [self._errors(), *reasons_tables(self.routes, self.swap)]
+        return [*self.notes, *tables, "", *self._conclusions()]
 
     def _errors(self) -> Table:
         table = Table(
@@ -61,11 +60,7 @@ class CheckResult:
         return table
 
     def _conclusions(self) -> list[str]:
-        counts = Counter(route.outcome for route in self.routes.values())
-        lines = [
-            f"Swapped modules: {counts['kernel']} ran our kernels, {counts['pytorch']} chose "
-            f"PyTorch's, {counts['fallback']} fell back, {counts['unreached']} reached nothing."
-        ]
+        lines = [routes_summary(self.routes)]
         if self.mismatches:
             lines.append(
                 f"FAILED: {len(self.mismatches)} of {len(self.outputs + self.gradients)} results "

@@ -1,7 +1,7 @@
 """Where the calls of each swapped module went: to our kernels, or to PyTorch and why."""
 
 import contextlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -129,15 +129,20 @@ def is_attention(launch: Launch) -> bool:
     return ".attention." in launch.kernel.fn.__module__
 
 
-def routes_table(routes: Mapping[str, ModuleRoute]) -> Table:
-    table = Table("What the swapped modules ran", ["module", ">count", "route", "detail"])
+def routes_summary(routes: Mapping[str, ModuleRoute]) -> str:
+    counts = Counter(route.outcome for route in routes.values())
+    return (
+        f"Swapped modules: {counts['kernel']} ran our kernels, {counts['pytorch']} chose "
+        f"PyTorch's, {counts['fallback']} fell back, {counts['unreached']} reached nothing."
+    )
+
+
+def reasons_tables(routes: Mapping[str, ModuleRoute], report: SwapReport) -> list[Table]:
+    """What the swapped modules ran, and what was left alone, as far as there is any."""
+    ran = Table("What the swapped modules ran", ["module", ">count", "route", "detail"])
     outcomes = {name: (route.outcome, route.detail) for name, route in routes.items()}
     for label, count, (outcome, detail) in grouped(outcomes):
-        table.rows.append([label, str(count), Cell(*_LABELS[outcome]), detail])
-    return table
-
-
-def skipped_table(report: SwapReport) -> Table:
-    table = Table("What swap left alone", ["module", ">count", "reason"])
-    table.rows += [[label, str(count), reason] for label, count, reason in grouped(report.skipped)]
-    return table
+        ran.rows.append([label, str(count), Cell(*_LABELS[outcome]), detail])
+    left = Table("What swap left alone", ["module", ">count", "reason"])
+    left.rows += [[label, str(count), reason] for label, count, reason in grouped(report.skipped)]
+    return [table for table in (ran, left) if table.rows]

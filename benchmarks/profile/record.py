@@ -1,5 +1,6 @@
 """Running a step under torch.profiler."""
 
+import os
 import tempfile
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -20,6 +21,8 @@ def record(step: Call, device: Device, keep: Path | None = None) -> Trace:
     activities = [ProfilerActivity.CPU]
     if device.is_gpu:
         activities.append(ProfilerActivity.CUDA)
+    else:  # PyTorch's profiler would log the missing GPU as an error.
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     device.synchronize()
     with profile(activities=activities, acc_events=True) as profiler:
         with record_function(STEP):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fusedformer.benchmarks.core.speedup import Speedup
-from fusedformer.benchmarks.model.routes import ModuleRoute, routes_table, skipped_table
+from fusedformer.benchmarks.model.routes import ModuleRoute, reasons_tables, routes_summary
 from fusedformer.benchmarks.profile import breakdown
 from fusedformer.benchmarks.profile.step import StepProfile
 from fusedformer.benchmarks.report import units
@@ -45,7 +45,7 @@ class Profile:
 
     @property
     def verdict(self) -> list[str]:
-        """Speed and memory, in words."""
+        """Speed, what ran, and memory, in words."""
         lines = [SIMULATED]
         if not self.simulated:
             lines = [f"After swap{'' if self.on_gpu else ', on the CPU'}: {self.speedup}."]
@@ -55,6 +55,8 @@ class Profile:
                     f"swap in place of torch.compile: {Speedup.between(alone, self.after.wall)}.",
                     f"swap added to torch.compile: {Speedup.between(alone, both)}.",
                 ]
+        if self.routes:
+            lines.append(routes_summary(self.routes))
         before, after = self.before.peak_bytes, self.after.peak_bytes
         if before and after:
             lines.append(
@@ -72,12 +74,22 @@ class Profile:
         """For a terminal, where the verdict comes last so that it stays in sight."""
         files = f"Page: {self.page}. Traces for ui.perfetto.dev: "
         files += ", ".join(str(step.trace) for step in self._columns().values())
-        details = [*self._overview(), *self._reasons(), *self._breakdown(rows)]
+        details = [
+            *self._overview(),
+            *reasons_tables(self.routes, self.swap),
+            *self._breakdown(rows),
+        ]
         return [*details, "", files, *self.verdict]
 
     def page_parts(self) -> list[Part]:
         bars = breakdown.pictures(self.before, self.after, self._noun) if self.after.kernels else []
-        return [*self.verdict, *self._overview(), *bars, *self._reasons(), *self._breakdown(40)]
+        return [
+            *self.verdict,
+            *self._overview(),
+            *bars,
+            *reasons_tables(self.routes, self.swap),
+            *self._breakdown(40),
+        ]
 
     @property
     def _noun(self) -> str:
@@ -112,15 +124,15 @@ class Profile:
             f"Left alone: {len(self.swap.skipped)}.",
             notes=[] if self.on_gpu else [ON_CPU],
         )
-        sides = {"before": self.before, "after": self.after}
+        sides = {"Before": self.before, "After": self.after}
         return [
             table,
-            *(f"Bound {name} by {it.bound}." for name, it in sides.items() if it.kernels),
+            *(
+                f"{name} swap, it is bound by {it.bound}."
+                for name, it in sides.items()
+                if it.kernels
+            ),
         ]
-
-    def _reasons(self) -> list[Table]:
-        tables = [routes_table(self.routes), skipped_table(self.swap)]
-        return [table for table in tables if table.rows]
 
     def _breakdown(self, rows: int) -> list[Table]:
         tables = breakdown.tables(self.before, self.after, self._noun, rows)

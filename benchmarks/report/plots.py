@@ -154,16 +154,17 @@ def _single_shapes(run: BenchRun) -> Figure | None:
         return None
     columns = min(3, len(singles))
     lines = [singles[first : first + columns] for first in range(0, len(singles), columns)]
-    heights = [0.2 * max(len(_timed(result)) for result in line) + 0.2 for line in lines]
-    size = max(4.3 * columns, 7), sum(heights) + 0.95 * len(lines) + 0.3
+    most_bars = [max(len(_timed(result)) for result in line) for line in lines]
+    heights = [0.2 * count + 0.2 for count in most_bars]
+    size = max(4.3 * columns, 7), sum(heights) + 1.1 * len(lines) + 0.3
     figure = Figure(figsize=size, layout="constrained")
     grid = figure.add_gridspec(len(lines), columns, height_ratios=heights)
     for index, result in enumerate(singles):
-        _draw_bars(figure.add_subplot(grid[index]), result)
+        _draw_bars(figure.add_subplot(grid[index]), result, most_bars[index // columns])
     return figure
 
 
-def _draw_bars(axes: Axes, result: CaseResult) -> None:
+def _draw_bars(axes: Axes, result: CaseResult, places: int) -> None:
     rows = _timed(result)
     seconds = {name: row.seconds for name, row in rows.items() if row.seconds}
     names = sorted(seconds, key=seconds.__getitem__)
@@ -174,9 +175,10 @@ def _draw_bars(axes: Axes, result: CaseResult) -> None:
         color=[by_role.get(rows[name].role, NAIVE_COLOUR) for name in names],
     )
     axes.bar_label(bars, [units.seconds(seconds[name]) for name in names], padding=3, fontsize=8)
-    axes.set_title(_wrapped(result.case.key, 56), loc="right", fontsize=8)
-    axes.set(xlim=(0, 1.3), xticks=[0, 0.5, 1], ylim=(len(names) - 0.4, -0.6))
-    axes.set_xlabel(f"speed relative to the fastest ({STAGE_NAMES[result.last_stage]})", fontsize=8)
+    axes.set_title(printable(result.case.family), loc="left", weight="bold")
+    axes.set(xlim=(0, 1.3), xticks=[0, 0.5, 1], ylim=(places - 0.4, -0.6))
+    what = f"{STAGE_NAMES[result.last_stage]} speed, relative to the fastest"
+    axes.set_xlabel(f"{what}\n{_wrapped(result.case.shape, 52)}", fontsize=8)
     axes.grid(False, axis="y")
 
 

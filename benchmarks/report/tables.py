@@ -18,8 +18,7 @@ from fusedformer.benchmarks.report.document import Cell, Part, Table, Tone
 DISCLAIMERS: dict[Kind, str] = {
     "dry run": "DRY RUN: tiny sizes, and without a GPU the PyTorch path. These times say nothing "
     "about the kernels, and no target is judged.",
-    "simulation": "SIMULATED GPU: device and wall times are made up, and no target is judged. If "
-    "it computes no values, nothing is checked either.",
+    "simulation": "SIMULATED GPU: device and wall times are made up, and no target is judged.",
 }
 CONVENTIONS = (
     "Device time is one call within a replayed CUDA graph, on inputs rotated past L2; wall time is "
@@ -69,34 +68,23 @@ def families(chosen: list[Family]) -> Table:
 def _checks(run: BenchRun) -> list[Part]:
     table = Table(
         "Checks against float64: outputs and gradients",
-        ["family", "case", ">error", "result", *run.peers],
+        ["family", "case", "your peer", ">error", "result"],
         notes=["Error is the largest error as a share of what the accuracy rule allows."],
     )
     for result in run.results:
         ours = [row for row in result.measurements if row.role == "ours"]
         error = max((row.error for row in ours if row.error is not None), default=None)
         failed = result.failure or any(row.is_problem for row in ours)
-        users = {row.candidate: row for row in result.measurements if row.role == "user"}
-        table.rows.append(
-            [
-                *heading(result.case).split(": ", 1),
-                units.share(error),
-                Cell("FAILED", "bad") if failed else Cell("ok", "good"),
-                *(_checked(users[peer]) if peer in users else "" for peer in run.peers),
-            ]
-        )
-        refusals = (row for row in users.values() if row.status == "refused")
-        table.notes += [
-            f"{row.candidate}, {result.case.family}: {row.notes[-1]}" for row in refusals
-        ]
+        outcome = Cell("FAILED", "bad") if failed else Cell("ok", "good")
+        table.rows.append([*heading(result.case).split(": ", 1), "", units.share(error), outcome])
+        for row in (row for row in result.measurements if row.role == "user"):
+            outcome = Cell(row.status, "bad" if row.is_problem else "")
+            table.rows.append(["", "", row.candidate, units.share(row.error), outcome])
+            if row.status == "refused":
+                table.notes.append(f"{row.candidate}, {result.case.family}: {row.notes[-1]}")
     passed = sum(not result.problems for result in run.results)
     tally = f"{passed} of {len(run.plan)} checks passed. Timing needs a GPU: nothing was timed."
     return [table, *problems(run), "", tally]
-
-
-def _checked(row: Measurement) -> Cell:
-    error = "" if row.error is None else f", error {units.share(row.error)}"
-    return Cell(row.status + error, "bad" if row.is_problem else "")
 
 
 def problems(run: BenchRun) -> list[Part]:
@@ -115,7 +103,8 @@ def summary(run: BenchRun) -> list[Part]:
     if run.pending:
         parts.append(f"{len(run.pending)} of {len(run.plan)} cases have not run.")
     if run.kind != "measurement":
-        return [DISCLAIMERS[run.kind], *parts]
+        checked = any(row.error is not None for it in run.results for row in it.measurements)
+        return [DISCLAIMERS[run.kind], *["No values were checked."] * (not checked), *parts]
     standings = worst_first(run)
     missed = [standing for standing in standings if standing.outcome == "MISSED"]
     gaps = _standings("Worst gaps", missed[:_WORST_GAPS])

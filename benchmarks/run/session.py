@@ -68,8 +68,8 @@ def begin(
     others = {case.family for case in plan if FAMILIES[case.family].metric != "device"}
     if peers and others:
         raise ValueError(
-            f"A peer of yours stands beside a single op, which {', '.join(sorted(others))} is not "
-            "about. Name its family, as in `bench long --peer file.py:function`."
+            f"A peer of yours stands beside a single op, and not in {', '.join(sorted(others))}. "
+            "Name its family, as in `bench long --peer file.py:function`."
         )
     command = shlex.join(["fusedformer", *sys.argv[1:]])
     started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")

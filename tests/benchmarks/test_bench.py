@@ -17,10 +17,11 @@ from tests.benchmarks.support import rows_of
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_with_no_arguments_it_checks_every_kernel_and_both_models(cli, launches):
     outcome = cli("bench")
     assert outcome.exit_code == 0, outcome.output
-    assert "17 of 17 checks passed. Timing needs a GPU" in outcome.output
+    assert "22 of 22 checks passed. Timing needs a GPU" in outcome.output
     assert "model=gpt" in outcome.output
     assert "model=encoder-decoder" in outcome.output
     names = " ".join({launch.name for launch in launches})
@@ -163,7 +164,7 @@ def test_on_the_simulator_it_goes_through_checks_peers_timing_and_reports(cli):
     outcome = cli("bench", "--output", "run.json")
     assert outcome.exit_code == 0, outcome.output
     run = storage.load(Path("run.json"))
-    assert (run.kind, len(run.results), run.pending) == ("simulation", 17, [])
+    assert (run.kind, len(run.results), run.pending) == ("simulation", 22, [])
     for result in run.results:
         assert all(row.error <= 1 and row.peak_bytes for row in rows_of(result, "fusedformer"))
         assert {"ours", "peer"} <= {row.role for row in result.measurements if row.seconds}

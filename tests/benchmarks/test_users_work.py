@@ -76,17 +76,26 @@ def test_a_peer_is_timed_like_the_rest_and_is_resumed(cli):
 def test_a_peer_in_a_child_process(cli):
     outcome = cli("bench", "rope", "--suite", "quick", "--peer", "mine.py:rope", "--jobs", 1)
     assert outcome.exit_code == 0
-    assert re.search(r"ok +ok, error \d+%", outcome.output)
+    assert re.search(r"mine.py:rope +\d+% +ok", outcome.output)
 
 
 def test_a_peer_that_lacks_an_option_refuses_that_case(cli):
     outcome = cli("bench", "norm", "--peer", "mine.py:rms_norm")
     assert outcome.exit_code == 0
-    assert re.search(r"kind=layer .* refused.*kind=rms .* ok, error", outcome.output, re.S)
+    assert re.search(r"kind=layer .* refused.*kind=rms .*:rms_norm +\d+% +ok", outcome.output, re.S)
     assert "unexpected keyword argument 'bias'" in outcome.output
     never_checked = cli("bench", "swiglu", "--peer", "mine.py:rms_norm")
     assert never_checked.exit_code == 1
     assert "mine.py:rms_norm refused every case" in never_checked.output
+
+
+def test_a_peer_is_told_what_to_return():
+    def transposed(q, k, cos, sin):
+        return q.transpose(1, 2), None
+
+    report = ff.bench("rope", peers=[transposed], suite="quick")
+    assert not report.ok
+    assert "got (a tensor [2, 9, 2, 16], NoneType)" in report.results[0].problems[0]
 
 
 @anywhere

@@ -186,7 +186,7 @@ def test_a_large_result_is_sampled_in_all_its_channels():
     assert result.first_difference == "0.attn"
 
 
-def test_an_operator_without_float64_costs_no_oracle():
+def test_no_operator_costs_the_oracle_for_its_dtypes():
     @torch.library.custom_op("test_check::narrow", mutates_args=())
     def narrow(x: torch.Tensor) -> torch.Tensor:
         if x.dtype == torch.float64:
@@ -194,6 +194,7 @@ def test_an_operator_without_float64_costs_no_oracle():
         return 2 * x
 
     model, x = blocks()
+    model.insert(0, nn.Conv1d(5, 5, 1))  # It compares its operands' dtypes before any operator.
     assert_tight(ff.check(model, lambda: narrow(model(x)), inference=True))
 
 
