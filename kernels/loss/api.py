@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.loss.autograd import loss_op, naive_loss, normalized
-from fusedformer.kernels.loss.chunks import most_rows, sum_dtype
+from fusedformer.kernels.loss.chunks import may_sum_in_bf16, most_rows, sum_dtype
 from fusedformer.kernels.loss.objective import Objective
 from fusedformer.kernels.runtime.arguments import (
     check_device,
@@ -17,6 +17,7 @@ from fusedformer.kernels.runtime.arguments import (
     is_readable,
 )
 from fusedformer.kernels.runtime.backend import autocast_dtype, uses_kernels
+from fusedformer.kernels.runtime.op import is_traced
 from fusedformer.kernels.runtime.plans.cache import planned
 from fusedformer.kernels.runtime.torch_compat import (
     in_forward_ad,
@@ -57,7 +58,7 @@ def linear_cross_entropy(
         z_loss: Adds `z_loss * logsumexp(logits) ** 2` to each row, weighted as its label is.
         reduction: `"mean"` over the rows that count, `"sum"`, or `"none"` for a loss per row.
         chunk_rows: How many rows of logits to hold at once. By default about 256 MiB of them on a
-            GPU and 16 MiB elsewhere, or for a larger weight as much as it takes in 16 bits.
+            GPU and 16 MiB elsewhere, or for a larger weight 1.5 bytes for each of its elements.
 
     Returns:
         The loss, in fp32 also for 16-bit inputs.
@@ -131,6 +132,9 @@ def _loss(
     early = reduction != "none" and torch.is_grad_enabled()
     wanted = [early and x is not None and x.requires_grad for x in (hidden, weight, bias)]
     rows, labels = hidden.reshape(-1, hidden.shape[-1]), target.reshape(-1)
+    # A graph's number of rows may be symbolic, or depend on the data.
+    if not is_traced(rows) and may_sum_in_bf16(rows.shape[0], weight, objective):
+        objective = objective._replace(sums_in_bf16=True)
     loss = loss_op(rows, weight, bias, class_weight, labels, reduction, wanted, *objective)[0]
     if largest_weight is not None and reduction != "mean":
         loss = loss * largest_weight

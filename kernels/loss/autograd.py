@@ -17,7 +17,8 @@ from fusedformer.kernels.loss.objective import SCHEMA, Objective
 from fusedformer.kernels.loss.reduction import launch_reduce, launch_scale
 from fusedformer.kernels.reference import loss as reference
 from fusedformer.kernels.runtime.backend import uses_kernels
-from fusedformer.kernels.runtime.op import differentiable, naive_gradients, opaque
+from fusedformer.kernels.runtime.op import differentiable, is_traced, naive_gradients, opaque
+from fusedformer.kernels.runtime.torch_compat import in_last_backward
 
 _OPERANDS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor? class_weight, Tensor target"
 
@@ -58,12 +59,12 @@ def naive_loss(
 
 
 def _allocate(
-    hidden: Tensor, weight: Tensor, reduction: str, wanted: list[bool]
+    hidden: Tensor, weight: Tensor, reduction: str, wanted: list[bool], objective: Objective
 ) -> tuple[Tensor, ...]:
     """The loss, its factor and three gradients. An op has no `None`, so unwanted ones are empty."""
     shape = hidden.shape[:1] if reduction == "none" else ()
     loss = hidden.new_empty(shape, dtype=sum_dtype(hidden))
-    gradients = empty_gradients(hidden, weight, wanted)
+    gradients = empty_gradients(hidden, weight, wanted, objective)
     return loss, loss.new_empty(()), *(loss.new_empty(0) if g is None else g for g in gradients)
 
 
@@ -77,8 +78,8 @@ def _loss(
     wanted: list[bool],
     *options: Any,
 ) -> tuple[Tensor, ...]:
-    loss, factor, *gradients = _allocate(hidden, weight, reduction, wanted)
     objective, target = Objective(*options), target.contiguous()
+    loss, factor, *gradients = _allocate(hidden, weight, reduction, wanted, objective)
     filled = [g if want else None for g, want in zip(gradients, wanted, strict=True)]
     losses = sweep(hidden, weight, bias, class_weight, target, objective, filled)
     if reduction == "none":
@@ -98,9 +99,16 @@ def _row_gradients(
     wanted: list[bool],
     *options: Any,
 ) -> list[Tensor]:
-    gradients = empty_gradients(hidden, weight, wanted)
+    objective = Objective(*options)
+    gradients = empty_gradients(hidden, weight, wanted, objective)
     target, row_scales = target.contiguous(), row_scales.contiguous()
-    sweep(hidden, weight, bias, class_weight, target, Objective(*options), gradients, row_scales)
+    sweep(hidden, weight, bias, class_weight, target, objective, gradients, row_scales)
+    return [g for g in gradients if g is not None]
+
+
+def _empty_row_gradients(hidden: Tensor, weight: Tensor, *others: Any) -> list[Tensor]:
+    wanted, *options = others[4:]
+    gradients = empty_gradients(hidden, weight, wanted, Objective(*options))
     return [g for g in gradients if g is not None]
 
 
@@ -111,9 +119,17 @@ def _empty_like_each(
 
 
 def _scaled(
-    upstream: Tensor, factor: Tensor, likes: list[Tensor], sources: list[Tensor], by: float
+    upstream: Tensor,
+    factor: Tensor,
+    likes: list[Tensor],
+    sources: list[Tensor],
+    by: float,
+    in_place: bool,
 ) -> list[Tensor]:
-    results = _empty_like_each(upstream, factor, likes)
+    results = [
+        source if in_place and source.dtype == like.dtype else empty_dense(like, like.dtype)
+        for source, like in zip(sources, likes, strict=True)
+    ]
     scale = launch_scale if uses_kernels(factor) else unfused.scale
     scale(sources, results, upstream, factor, by)
     return results
@@ -150,7 +166,8 @@ def _backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | Non
         sources = _row_gradients_op(*inputs, class_weight, target, row_scales, wanted, *objective)
     likes = [x for x, want in zip(inputs, wanted, strict=True) if want]
     by = (objective.logit_scale or 1.0) / objective.gradient_scale
-    found = iter(_scaled_op(upstream, factor, likes, sources, by))
+    in_place = not is_traced(upstream) and in_last_backward()
+    found = iter(_scaled_op(upstream, factor, likes, sources, by, in_place))
     return *(next(found) if want else None for want in wanted), *rest
 
 
@@ -163,14 +180,14 @@ def normalized(weights: Tensor) -> tuple[Tensor, Tensor]:
 _row_gradients_op = opaque(
     "linear_loss_backward",
     _row_gradients,
-    lambda *args: [g for g in empty_gradients(args[0], args[1], args[6]) if g is not None],
+    _empty_row_gradients,
     f"({_OPERANDS}, Tensor row_scales, bool[] wanted, {SCHEMA}) -> Tensor[]",
 )
 _scaled_op = opaque("scale_gradients", _scaled, _empty_like_each)
 loss_op = differentiable(
     "linear_loss",
     _loss,
-    lambda *args: _allocate(args[0], args[1], args[5], args[6]),
+    lambda *args: _allocate(args[0], args[1], args[5], args[6], Objective(*args[7:])),
     _save,
     _backward,
     f"({_OPERANDS}, str reduction, bool[] wanted, {SCHEMA}) "

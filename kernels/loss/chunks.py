@@ -20,6 +20,7 @@ from fusedformer.kernels.runtime.launch import ceil_div
 _KERNEL_CHUNK_BYTES = 256 * 2**20
 _PYTORCH_CHUNK_BYTES = 16 * 2**20
 _ROW_ALIGNMENT = 64
+_MOST_ROUNDED_CHUNKS = 12
 
 
 def most_rows(weight: Tensor, objective: Objective) -> int:
@@ -28,7 +29,7 @@ def most_rows(weight: Tensor, objective: Objective) -> int:
         return objective.chunk_rows
     # Every chunk reads and writes the weight's whole gradient, so a larger one gets larger chunks.
     least = _KERNEL_CHUNK_BYTES if uses_kernels(weight) else _PYTORCH_CHUNK_BYTES
-    budget = max(least, 2 * weight.numel())
+    budget = max(least, 3 * weight.numel() // 2)
     return max(budget // (weight.shape[0] * objective.dtype.itemsize) // 128, 1) * 128
 
 
@@ -44,12 +45,28 @@ def sum_dtype(hidden: Tensor) -> torch.dtype:
     return torch.float64 if hidden.dtype == torch.float64 else torch.float32
 
 
-def empty_gradients(hidden: Tensor, weight: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+def may_sum_in_bf16(count: int, weight: Tensor, objective: Objective) -> bool:
+    """Whether to sum the gradient of a large bf16 weight over `count` rows in its own dtype.
+
+    In fp32 it would be the loss's largest tensor. But each chunk rounds the sum once more, and a
+    dozen of them double its error.
+    """
+    is_large = 4 * weight.numel() > _KERNEL_CHUNK_BYTES
+    if not (is_large and weight.dtype == objective.dtype == torch.bfloat16):
+        return False
+    return count <= _MOST_ROUNDED_CHUNKS * most_rows(weight, objective)
+
+
+def empty_gradients(
+    hidden: Tensor, weight: Tensor, wanted: Sequence[bool], objective: Objective
+) -> list[Tensor | None]:
     """Room for each `wanted` gradient, of the hidden states, the weight and the bias."""
     shapes = (hidden.shape, weight.shape, weight.shape[:1])
+    wide = sum_dtype(hidden)
+    dtypes = (wide, torch.bfloat16 if objective.sums_in_bf16 else wide, wide)
     return [
-        hidden.new_empty(shape, dtype=sum_dtype(hidden)) if want else None
-        for shape, want in zip(shapes, wanted, strict=True)
+        hidden.new_empty(shape, dtype=dtype) if want else None
+        for shape, dtype, want in zip(shapes, dtypes, wanted, strict=True)
     ]
 
 
@@ -108,7 +125,7 @@ def sweep(
 
 
 def _multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
-    """Set `out` to `a @ b`, or `add` that, without rounding the product to 16 bits."""
+    """Set `out` to `a @ b`, or `add` that, with no rounding but that to the dtype of `out`."""
     if not (a.is_cuda or a.is_meta):  # Only cuBLAS takes 16-bit operands with an fp32 result.
         a, b = a.to(out.dtype), b.to(out.dtype)
     widen: dict[str, Any] = {} if a.dtype == out.dtype else {"out_dtype": out.dtype}

@@ -7,7 +7,7 @@ import torch
 
 SCHEMA = (
     "SymInt ignored, float smoothing, bool divergence, ScalarType dtype, SymInt chunk_rows, "
-    "float? logit_scale, float? softcap, float? z_loss"
+    "float? logit_scale, float? softcap, float? z_loss, bool sums_in_bf16"
 )
 
 
@@ -30,6 +30,7 @@ class Objective(NamedTuple):
     logit_scale: float | None = None
     softcap: float | None = None
     z_loss: float | None = None
+    sums_in_bf16: bool = False  # The weight's gradient. See `chunks.may_sum_in_bf16`.
 
     def distribution(self, classes: int) -> Smoothing:
         """The target of a row."""

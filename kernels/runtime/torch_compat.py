@@ -42,6 +42,11 @@ def is_examined_by_compiler() -> bool:
     return not is_traced and torch._guards.CompileContext.try_get() is not None
 
 
+def in_last_backward() -> bool:
+    """Whether the backward pass under way frees what was saved: it has no `retain_graph`."""
+    return not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def is_intercepted() -> bool:
     """Whether a tracer, a transform or a dispatch mode expects to see every op."""
     return bool(

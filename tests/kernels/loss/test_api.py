@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedformer as ff
 from fusedformer.kernels.accuracy import compare, require
+from fusedformer.kernels.loss import chunks
 from fusedformer.kernels.offline.compiler import dry_run
 from fusedformer.kernels.reference import loss as reference
 from fusedformer.kernels.tiles import Tiles, forced
@@ -317,6 +318,26 @@ def test_backward_twice_with_other_upstream_gradients(device):
     )
     torch.testing.assert_close(again, [-3 * g for g in once])
     assert not any(g.any() for g in zero)
+    torch.testing.assert_close(torch.autograd.grad(2 * loss, leaves), [2 * g for g in once])
+
+
+def test_a_later_step_leaves_the_gradients_of_earlier_ones_alone(device):
+    """They are the tensors that the forward pass made, also once it runs from a launch plan."""
+    inputs = operands(device)
+    steps = [gradients(ff.linear_cross_entropy(**inputs) * 2**step, inputs) for step in range(4)]
+    for step, found in enumerate(steps):
+        torch.testing.assert_close(found, [g * 2**step for g in steps[0]], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(("rows", "dtype"), [(48, torch.bfloat16), (49, torch.float32)], ids=str)
+def test_a_large_bf16_gradient_is_rounded_by_few_chunks_only(
+    device, launches, monkeypatch, reduction, rows, dtype
+):
+    monkeypatch.setattr(chunks, "_KERNEL_CHUNK_BYTES", 1000)
+    check_loss(operands(device, (rows,), dtype=torch.bfloat16), reduction=reduction, chunk_rows=4)
+    sums = next(launch.args[0] for launch in launches if launch.name == "scale_gradients")
+    assert [each.dtype for each in sums] == [torch.float32, dtype, torch.float32]
 
 
 class Watch(TorchDispatchMode):
@@ -344,12 +365,12 @@ def test_the_logits_are_never_all_held_and_nothing_syncs(divergence):
     loss = loss_pair(divergence, 0, 0.1, "mean")[0]
     with dry_run() as launches, Watch() as training:
         loss(**inputs).backward()
-    chunks = sum(launch.name == "softmax_loss" for launch in launches)
-    assert (chunks, training.products) == (7, 21)
+    count = sum(launch.name == "softmax_loss" for launch in launches)
+    assert (count, training.products) == (7, 21)
     assert training.largest <= 256 * 2**20
     with dry_run(), torch.no_grad(), Watch() as evaluation:
         loss(**inputs)
-    assert evaluation.products == chunks
+    assert evaluation.products == count
 
 
 @both
@@ -363,6 +384,17 @@ def test_the_cpu_never_holds_all_the_logits(divergence):
 @pytest.mark.gpu
 def test_chunks_accumulate_in_fp32_on_cublas(device):
     check_loss(operands(device, (3000,), 64, 50257, torch.bfloat16), chunk_rows=128)
+
+
+@pytest.mark.gpu
+def test_a_step_holds_the_weights_gradient_only_once(device):
+    inputs = operands(device, (8,), 256, 2048)
+    for _ in range(3):  # Also once cuBLAS has its workspace, and from launch plans.
+        inputs["weight"].grad = None
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        ff.linear_cross_entropy(**inputs).backward()
+    assert torch.cuda.max_memory_allocated() - before < 1.1 * inputs["weight"].nbytes
 
 
 def test_one_chunk_on_the_cpu_is_pytorchs_own_loss(launches):
