@@ -138,7 +138,7 @@ def check_band(causal: bool, window: Window | None) -> Window:
     if not (
         isinstance(window, tuple | list)
         and len(window) == 2
-        and all(side is None or (isinstance(side, int) and side >= 0) for side in window)
+        and all(x is None or (isinstance(x, int | torch.SymInt) and x >= 0) for x in window)
     ):
         raise ValueError(
             f"window must be (left, right), each a count of keys or None for unbounded, got "
