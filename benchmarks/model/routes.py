@@ -3,7 +3,7 @@
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from torch import Tensor, nn
@@ -35,8 +35,8 @@ class ModuleRoute:
     kernels: set[str] = field(default_factory=set)
     routes: set[Route] = field(default_factory=set)
     """The calls that PyTorch ran."""
-    own: bool = True
-    """False if all of this happened in swapped modules inside it."""
+    elsewhere: str = ""
+    """Where the kernels ran, if not in the module itself."""
 
     @property
     def outcome(self) -> Outcome:
@@ -52,8 +52,8 @@ class ModuleRoute:
         """The reasons, and the kernels' names."""
         if self.outcome == "unreached":
             return "it ran only PyTorch's ops" if self.called else "the step never called it"
-        if not self.own:
-            return "in its submodules"
+        if self.elsewhere:
+            return self.elsewhere
         reasons = sorted(route.reason for route in self.routes)
         return "; ".join(filter(None, [*reasons, ", ".join(sorted(self.kernels))]))
 
@@ -85,12 +85,19 @@ class Routing:
             yield
 
     def by_module(self) -> dict[str, ModuleRoute]:
-        return {name: self._own.get(name) or self._inherited(name) for name in self._report.swapped}
+        return {name: self._own.get(name) or self._borrowed(name) for name in self._report.swapped}
 
-    def _inherited(self, name: str) -> ModuleRoute:
-        """A stack of layers works through its submodules. Theirs say nothing of a fused loss."""
-        route = self._with_children[name]
-        return ModuleRoute(route.called) if name in self._losses else replace(route, own=False)
+    def _borrowed(self, name: str) -> ModuleRoute:
+        """The route of a module that neither launched a kernel nor handed a call to PyTorch."""
+        route, module = self._with_children[name], self._model.get_submodule(name)
+        parent = self._own.get(name.rpartition(".")[0])
+        if name in self._losses:  # Its layers' kernels say nothing of the loss.
+            return ModuleRoute(route.called)
+        if route.kernels:
+            return ModuleRoute(True, route.kernels, elsewhere="in its submodules")
+        if parent and not (route.called or any(True for _ in module.parameters())):
+            return ModuleRoute(False, parent.kernels, elsewhere="fused into its parent")
+        return route
 
     def _on_call(self, call: ModuleCall) -> None:
         self._with_children[call.name].called = True

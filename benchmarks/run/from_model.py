@@ -71,8 +71,10 @@ def cases_of(step: Call) -> list[Case]:
     def note(op: str, arguments: Arguments) -> None:
         first = next(iter(arguments.values()))
         if op in _READERS and first.numel() and first.dtype in _DTYPE_NAMES:
-            shape = _READERS[op](arguments)
-            shapes[repr(shape)] = shape
+            family, options = shape = _READERS[op](arguments)
+            # A KV cache grows with each token, and its last length stands for all.
+            growing = {"length": 0} if family in ("decode", "paged") else {}
+            shapes[repr((family, options | growing))] = shape
 
     with observe_calls(note):
         step()

@@ -179,6 +179,19 @@ def test_a_fused_loss_is_checked_without_its_logits(where):
     assert without_labels.ok and without_labels.routes[""].outcome == "unreached"
 
 
+def test_modules_that_work_through_others_are_credited_with_their_kernels():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 16, "head_dim": 16}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    model = transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**sizes))
+    tokens = torch.randint(8, (1, 3))
+    result = ff.check(model, lambda: model(tokens, output_hidden_states=True), inference=True)
+    assert_tight(result)
+    assert set(outcomes(result).values()) == {"kernel"}
+    assert result.routes["model.layers.0.mlp.act_fn"].detail == "fused into its parent"
+    assert result.routes[""].detail == "in its submodules"
+
+
 def test_a_large_result_is_sampled_in_all_its_channels():
     model, x = blocks()
     break_when_swapped(model[0].attn, lambda out: out + 0.01 * (torch.arange(16) == 1))

@@ -49,6 +49,11 @@ def test_a_call_becomes_a_case_of_its_family(step, family, options):
     assert case.options.items() >= options.items()
 
 
+def test_a_growing_kv_cache_is_one_case():
+    (case,) = cases_of(lambda: [attend(1, length)() for length in (30, 31, 32)])
+    assert (case.family, case.size("length")) == ("decode", 32)
+
+
 def test_packed_sequences_keep_their_tokens_and_their_longest():
     x, cu_seqlens = torch.randn(64, 2, 16), torch.arange(0, 65, 4, dtype=torch.int32)
     (case,) = cases_of(lambda: ff.varlen_attention(x, x, x, cu_seqlens, cu_seqlens, 4, 4))
