@@ -179,5 +179,6 @@ def test_from_a_transformers_model(where):
     assert cases == {
         "rope": heads | {"pairing": "half"},
         "norm": {"rows": 14, "width": 64, "kind": "rms", "dtype": "fp32"},
+        "add-norm": {"rows": 14, "width": 64, "kind": "rms", "dtype": "fp32"},
         "swiglu": {"rows": 14, "width": 48, "dtype": "fp32"},
     }
