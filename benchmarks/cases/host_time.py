@@ -77,6 +77,7 @@ _MODELS: list[Options] = [
     {"model": "vit"},
     _LLAMA,
     {"model": "t5", "layers": 6},
+    {"model": "nn.Transformer", "layers": 6},
     {"model": "encoder-decoder", "layers": 6},
     TINY_GPT,
 ]

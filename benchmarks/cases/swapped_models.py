@@ -26,7 +26,7 @@ Forward = Callable[[Any], Tensor]
 STOCK = "stock"
 OPTIONAL = (*architectures.OPTIONAL, "inputs")
 WORDS = {
-    "model": (*architectures.CLASSES, *reference.WORDS["model"]),
+    "model": (*architectures.CLASSES, *reference.WORDS["model"], "nn.Transformer"),
     "mode": ("inference", "training", "decoding"),
     "inputs": ("padded", "changing"),
 }
@@ -87,6 +87,9 @@ def workload(case: Case, device: torch.device) -> Workload:
 
 
 def _build(case: Case) -> Any:
+    if case.word("model") == "nn.Transformer":
+        layers, width, heads, wide = case.sizes("layers", "width", "heads", "feed_forward")
+        return nn.Transformer(width, heads, layers, layers, wide, batch_first=True)
     source = architectures if case.word("model") in architectures.CLASSES else reference
     return source.build_model(case)
 
@@ -117,6 +120,8 @@ def _forward(case: Case, device: torch.device) -> Forward:
         return lambda model: model(tokens, tokens)[1] if training else model(tokens)[0]
     if name == "encoder-decoder":
         return lambda model: losses.NaiveTranslationLoss(model)(tokens, tokens)
+    if name == "nn.Transformer":
+        return _transforming(case, device, training)
     if name == "vit":
         return _classifying(tokens, training)
     inputs: dict[str, Any] = {"input_ids": tokens}
@@ -129,6 +134,19 @@ def _forward(case: Case, device: torch.device) -> Forward:
     elif name in _DECODERS:
         inputs["logits_to_keep"] = 1
     return lambda model: model(**inputs)[0]
+
+
+def _transforming(case: Case, device: torch.device, training: bool) -> Forward:
+    """`nn.Transformer` on embeddings, with a causal decoder."""
+    x = torch.randn(case.sizes("batch", "length", "width"), device=device, dtype=dtype_of(case))
+    causal = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=device).triu(1)
+
+    def forward(model: Any) -> Tensor:
+        states = x.to(model.encoder.norm.weight.dtype)
+        out: Tensor = model(states, states, tgt_mask=causal, tgt_is_causal=True)
+        return out.exp().mean() if training else out
+
+    return forward
 
 
 def _classifying(tokens: Tensor, training: bool) -> Forward:

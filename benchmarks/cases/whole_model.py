@@ -22,7 +22,7 @@ MODEL_DTYPES = ("bf16", "fp32")
 TINY: Options = {"layers": 1, "width": 32, "heads": 2, "vocabulary": 19}
 TINY |= {"batch": 2, "length": 8, "dtype": "fp32"}
 
-_BEFORE_RELU = ("feed_forward.w_1.bias", "ffwd.net.0.bias")
+_BEFORE_RELU = ("feed_forward.w_1.bias", "ffwd.net.0.bias", "linear1.bias")
 
 
 class Subject:
