@@ -8,7 +8,7 @@ from torch import Tensor
 from fusedformer.kernels.runtime.backend import uses_kernels
 from fusedformer.kernels.runtime.context import one_step
 from fusedformer.kernels.runtime.op import is_traced
-from fusedformer.kernels.runtime.torch_compat import bare_function, is_intercepted
+from fusedformer.kernels.runtime.torch_compat import bare_function, in_functorch_transform
 
 
 def split_evenly(x: Tensor, parts: int, heads: int | None = None) -> tuple[Tensor, ...]:
@@ -20,7 +20,7 @@ def split_evenly(x: Tensor, parts: int, heads: int | None = None) -> tuple[Tenso
     copy them together all the same.
     """
     saves_a_copy = x.requires_grad and (parts == 3 or (parts > 1 and heads is not None))
-    if saves_a_copy and uses_kernels(x) and not (is_traced(x) or is_intercepted()):
+    if saves_a_copy and uses_kernels(x) and not (is_traced(x) or in_functorch_transform()):
         pieces: tuple[Tensor, ...] = _split(x, parts, heads)
         return pieces
     return _pieces(x, parts, heads)
