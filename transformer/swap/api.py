@@ -16,6 +16,7 @@ from fusedformer.transformer.swap.mechanism import (
 )
 from fusedformer.transformer.swap.migration import provide_old_names
 from fusedformer.transformer.swap.plan import Part, Plan
+from fusedformer.transformer.swap.reader.bytecode import unknown_python
 from fusedformer.transformer.swap.report import SwapReport
 from fusedformer.transformer.swap.rules import RULES
 
@@ -111,6 +112,9 @@ def _check_model(model: object, function: str) -> None:
 
 def _make_plan(model: nn.Module, parts: Collection[Part]) -> Plan:
     plan = Plan(model)
+    if reason := unknown_python():
+        plan.reasons[model, "attention"] = reason
+        return plan
     for module in model.modules():
         if _is_scripted(module) and not any(map(_is_scripted, plan.ancestors(module))):
             plan.reasons[module, "attention"] = "TorchScript code cannot be changed"

@@ -14,8 +14,10 @@ from torch.compiler import is_compiling
 from torch.nn.utils import parametrize
 
 from fusedformer.kernels.attention.routing import Backend
+from fusedformer.kernels.runtime.fallback import warn_fallback
 from fusedformer.transformer.fused.guard import Guard
 from fusedformer.transformer.swap.plan import Rule
+from fusedformer.transformer.swap.reader.bytecode import unknown_python
 from fusedformer.transformer.swap.rebind import rebound_methods, with_own_code
 
 
@@ -147,6 +149,9 @@ def _derive(base: Any, swap: Swap) -> Any:
 
 def restore(cls: type[nn.Module], rules: list[str], backend: Backend) -> nn.Module:
     """An empty swapped module. Pickles name this function, so it cannot move."""
+    if reason := unknown_python():
+        warn_fallback(reason)
+        rules = []
     swap = Swap(tuple(Rule.by_name[name] for name in rules), backend)
     module: nn.Module = object.__new__(_with_swap(cls, swap))
     return module

@@ -10,6 +10,7 @@ import torch
 
 import fusedformer as ff
 from fusedformer.transformer.swap.api import report_of
+from fusedformer.transformer.swap.reader import bytecode
 from tests.transformer.swap.helpers import assert_same, ran
 from tests.transformer.swap.user_models import Mixed
 
@@ -61,3 +62,15 @@ def test_a_new_pickle_names_one_function_and_keeps_the_backend():
     buffer.seek(0)
     loaded = torch.load(buffer, weights_only=False)
     assert [type(each) for each in loaded.modules()] == [type(each) for each in model.modules()]
+
+
+def test_an_unknown_python_swaps_nothing_and_opens_pickles_unswapped(monkeypatch):
+    model = Mixed()
+    ff.swap(model)
+    stored = pickle.dumps(model)
+    monkeypatch.setattr(bytecode, "NEWEST_PYTHON", (3, 10))
+    with pytest.warns(ff.FallbackWarning, match="up to 3.10"):
+        loaded = pickle.loads(stored)
+    report = ff.swap(loaded)
+    assert not report.swapped and "up to 3.10" in report.skipped[""]
+    assert list(map(type, loaded.modules())) == list(map(type, Mixed().modules()))

@@ -57,6 +57,7 @@ CONDITIONS = [
     *("self.training", "not self.training", "x.dim() == 4", "x.size(-2) > 20", "self.switch"),
     *("x.shape[0] == 1", "x.requires_grad", "x.dtype == torch.float32", "h.abs().max() > 30"),
     *("SWITCH", "hasattr(self, 'later')", "self.optional is not None", "torch.is_grad_enabled()"),
+    *("x.device.type in ('cpu', 'cuda')", "x.device.type != 'meta'", "x.shape[-2:] == (24, 8)"),
 ]
 EFFECTS = ["self.seen = h.detach().mean()", "self.log.append(1)", "self.calls += 1", "x.mul_(0.5)"]
 EDITS = {

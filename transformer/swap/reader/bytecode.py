@@ -4,12 +4,15 @@ import contextlib
 import dis
 import functools
 import re
+import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
 from fusedformer.transformer.swap.report import LeftAlone
 
+# A later Python may give known instructions another meaning, so nothing is swapped there.
+NEWEST_PYTHON = (3, 14)
 # Instructions that act on local variables only, or on values through their special methods.
 # One that a later Python adds is refused until it is listed.
 _HARMLESS = re.compile(
@@ -32,6 +35,13 @@ _CONSTRUCTS = {
     "GLOBAL|DEREF": "an assignment to an outer variable",
     "IS_OP": "`is` on something other than None, True or False",
 }
+
+
+def unknown_python() -> str | None:
+    """Why no code can be read in this process, if that is so."""
+    if sys.version_info[:2] <= NEWEST_PYTHON and sys.implementation.name == "cpython":
+        return None
+    return "swap reads the bytecode of CPython up to {}.{}".format(*NEWEST_PYTHON)
 
 
 def require_readable(code: CodeType) -> None:

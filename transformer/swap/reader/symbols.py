@@ -111,11 +111,12 @@ class Symbol:
         return self.transpose(-2, -1)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("dtype", "device"):
+        is_tensor = isinstance(self._sample, Tensor)
+        if name in ("dtype", "device") or (name == "type" and not is_tensor):
             return Symbol(self._trace, atom(name, self._expr), getattr(self._sample, name))
         if name in ("is_cuda", "requires_grad"):
             return self._trace.decide(name, self._expr)
-        if name.removesuffix("_") not in MEANINGS:
+        if name.removesuffix("_") not in MEANINGS or not is_tensor:
             raise LeftAlone(f"it uses a tensor's `{name}`")
         method = getattr(Tensor, name.removesuffix("_"))
         return functools.partial(apply, method, self, inplace=name.endswith("_"))

@@ -56,7 +56,11 @@ class IndirectRule(Rule):
         code = plan.once((_forward_code, cls), lambda: _forward_code(cls))
         helpers = _helpers(module, code)
         name = next((name for name, each in helpers.items() if _names_sdpa(each, set())), None)
-        if name is None and not plan.once((self, cls), lambda: _is_beyond_rebinding(cls, code)):
+        if name is None and (
+            not plan.once((self, cls), lambda: _is_beyond_rebinding(cls, code))
+            # An encoder may consult the code that its layers run.
+            or any(plan.is_settled(each, "attention") for each in module.modules())
+        ):
             return None
         require_stock_sdpa(Guard())
         require_call(module, [F.scaled_dot_product_attention])
@@ -64,7 +68,9 @@ class IndirectRule(Rule):
             return f"attention (its {SDPA} call)"
         backend = getattr(helpers[name], "_attention_backend", None)  # As diffusers has it.
         if backend is not None and ("native" not in backend or backend.endswith(("npu", "xla"))):
-            raise LeftAlone(f"its `{name}` is set to the backend {backend.value!r}")
+            raise LeftAlone(
+                f"its `{name}` is set to the backend {getattr(backend, 'value', backend)!r}"
+            )
         return f"attention (the {SDPA} call of its `{name}`)"
 
     def covers(self, module: nn.Module) -> list[nn.Module]:

@@ -342,8 +342,9 @@ def _require_rotation(function: Any) -> None:
                 return
             except LeftAlone as reason:
                 reasons.append(str(reason))
-    # A call with the wrong arguments says nothing of the function.
-    raise LeftAlone(next((each for each in reasons if "argument" not in each), reasons[0]))
+    # An error may be that of a wrong guess at the arguments, which says nothing of the function.
+    telling = (each for each in reasons if not re.search("Error|arguments", each))
+    raise LeftAlone(next(telling, "it fails on tables in each of the known layouts"))
 
 
 def _rotates(function: FunctionType, name: str, value: Any) -> bool:
@@ -364,7 +365,7 @@ class RopeRule(Rule):
             try:
                 plan.once((self, function), functools.partial(_require_rotation, function))
             except LeftAlone as reason:
-                raise LeftAlone(f"its `{name}` is not a plain rotation: {reason}") from None
+                raise LeftAlone(f"its `{name}` is not read as RoPE: {reason}") from None
         return "RoPE" if functions else None
 
     def substitute(

@@ -30,6 +30,7 @@ from fusedformer.transformer.swap.report import LeftAlone
 from fusedformer.transformer.swap.rules.libraries import PACKAGES, replacement_for
 
 SDPA = "scaled_dot_product_attention"
+_NAMED_LIKE_ATTENTION = re.compile("(Attention|Attn)(?![a-z]|.*(MLP|Mlp|FeedForward|Norm))")
 _LONGEST_PATH = 4  # torch.nn.attention.flex_attention.flex_attention
 
 
@@ -160,4 +161,4 @@ def _resembles_attention(cls: type[nn.Module]) -> bool:
     ]
     names = {name for function in functions for name in names_in(function)}
     by_hand = "softmax" in names and sum(map(count_products, functions)) >= 2
-    return SDPA in names or by_hand or bool(re.search("(Attention|Attn)(?![a-z])", cls.__name__))
+    return SDPA in names or by_hand or bool(_NAMED_LIKE_ATTENTION.search(cls.__name__))

@@ -40,6 +40,7 @@ UNEQUAL = {
     "a root of a square": lambda x: x.square().sqrt(),
     "a branch on a size": lambda x: x if x.size(1) < 1000 else -x,
     "a branch on the dtype": lambda x: -x if x.dtype == torch.float16 else x,
+    "a branch on the device": lambda x: -x if x.device.type == "cuda" else x,
     "a window": lambda x: x[:, :1000],
     "a cast": lambda x: x.to(torch.bfloat16),
     "an unused dropout": lambda x: (F.dropout(x), x)[1],
@@ -57,6 +58,16 @@ def test_equal(name):
 @pytest.mark.parametrize("name", UNEQUAL)
 def test_unequal(name):
     assert not are_equal(UNEQUAL[name], lambda x: x)
+
+
+def test_a_reshape_counts_inside_a_product_on_every_branch():
+    def by_rows(x):
+        return (x.mT @ x) * x.mean((0, 1)).view(8, 1)
+
+    def code(x):
+        return (x.mT @ x) * x.mean((0, 1)).view(1, 8) if x.size(1) > 9 else by_rows(x)
+
+    assert not are_equal(code, by_rows)
 
 
 def in_a_block(x):

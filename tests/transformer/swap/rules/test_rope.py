@@ -77,10 +77,10 @@ def test_the_pairing_is_found(turn, spread, device, launches, monkeypatch):
 @pytest.mark.parametrize(
     ("function", "spread", "reason"),
     [
-        (rotating(lambda x: -halves(x)), "tiled", "not a plain rotation"),
-        (rotating(lambda x: x.roll(8, -1)), "tiled", "not a plain rotation"),
-        (rotating(lambda x: halves(x).detach()), "tiled", "not a plain rotation"),
-        (rotating(halves, keys_too=False), "tiled", "not a plain rotation"),
+        (rotating(lambda x: -halves(x)), "tiled", "not compute a plain rotation"),
+        (rotating(lambda x: x.roll(8, -1)), "tiled", "`roll`"),
+        (rotating(lambda x: halves(x).detach()), "tiled", "not compute a plain rotation"),
+        (rotating(halves, keys_too=False), "tiled", "not compute a plain rotation"),
     ],
 )
 @pytest.mark.parametrize("where", ["cpu", "meta"])
