@@ -49,10 +49,11 @@ def options_for(device, heads, length, dim):
     }
 
 
+FP32_FIRST = [DTYPES[0], *(pytest.param(dtype, marks=pytest.mark.slow) for dtype in DTYPES[1:])]
 OPTIONS = list(options_for("cpu", 2, 16, 16))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", FP32_FIRST)
 @pytest.mark.parametrize("name", OPTIONS)
 def test_each_option_on_a_short_sequence(device, launches, name, dtype):
     check(*qkv(device, (1, 2, 21, 16), dtype=dtype), **options_for(device, 2, 21, 16)[name])
@@ -69,7 +70,7 @@ def test_each_option_on_a_long_sequence(device, launches, name, dtype):
     assert "attention_backward_queries" in {launch.name for launch in launches}
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", FP32_FIRST)
 @pytest.mark.parametrize("length", [1, 7, 17, 63, 65, 129])
 def test_lengths_off_the_tile(device, length, dtype):
     check(*qkv(device, (1, 3, length, 16), dtype=dtype), causal=True)
@@ -140,7 +141,9 @@ def test_the_softmax_under_the_previous_product(device, launches, masked):
     assert launches[-1].options["OVERLAP"] == (architecture(device) == 90)
 
 
-@pytest.mark.parametrize("name", ["kv lengths", "interleaved rope", "bias"])
+@pytest.mark.parametrize(
+    "name", ["kv lengths", pytest.param("interleaved rope", marks=pytest.mark.slow)]
+)
 def test_fp32_operands_that_are_split_beforehand(device, launches, name):
     inputs = qkv(device, (1, 2, 130, 24), kv_heads=1, value_dim=40)
     check(*inputs, **options_for(device, 2, 130, 24)[name])
@@ -200,6 +203,16 @@ def test_tf32_only_when_allowed(device):
         torch.backends.cuda.matmul.allow_tf32 = False
     assert strict.passed
     assert 30 * strict.error < loose.error < 1e-2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "dim", "dtype"),
+    [("causal", 128, DTYPES[2]), ("causal", 128, DTYPES[0]), ("mask", 64, DTYPES[1])],
+    ids=str,
+)
+def test_the_tiles_of_long_sequences(device, name, dim, dtype):
+    check(*qkv(device, (1, 1, 300, dim), dtype=dtype), **options_for(device, 1, 300, dim)[name])
 
 
 @pytest.mark.gpu

@@ -66,8 +66,9 @@ def test_wide_fp32_heads_with_a_bias_fit_a_small_gpu(dim):
     assert binaries and all(binary.fits for binary in binaries), binaries
 
 
+@slow
 @pytest.mark.parametrize("architecture", [86, 90])
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=[slow] * (n > 0)) for n in range(16)])
+@pytest.mark.parametrize("seed", range(16))
 def test_random_combinations_compile(architecture, seed):
     inputs, options = random_call(random.Random(seed), "meta")
     with compile_for(architecture) as binaries:

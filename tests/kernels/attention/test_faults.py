@@ -252,20 +252,13 @@ def test_impossible_device_values_give_nan_for_their_sample(device, q_len):
         assert out[1].isfinite().all() and dq[1].isfinite().all()
 
 
-@pytest.mark.parametrize("kind", ["bool", pytest.param("float", marks=pytest.mark.slow)])
-def test_hidden_tiles_cost_nothing(kind):
-    causal = torch.ones(1024, 1024, dtype=torch.bool).tril() & (torch.arange(1024) < 640)
-
-    def multiplies(visible):
-        options = {"mask": visible} if kind == "bool" else {"bias": visible.half().log()}
-        with ff.interpret(), count_multiplies() as count:
-            results(ff.attention, *qkv("cpu", (1, 1, 1024, 16), dtype=torch.float16), **options)
-            return count()
-
-    assert 0 < multiplies(causal) <= 0.55 * multiplies(torch.ones_like(causal))
-
-
-def test_a_window_skips_the_tiles_outside_it():
+@pytest.mark.parametrize(
+    ("kind", "share"),
+    [("mask", 0.55), pytest.param("bias", 0.55, marks=pytest.mark.slow), ("window", 0.2)],
+)
+def test_hidden_tiles_cost_nothing(kind, share):
+    visible = torch.ones(1024, 1024, dtype=torch.bool).tril() & (torch.arange(1024) < 640)
+    options = {kind: {"mask": visible, "bias": visible.half().log(), "window": (63, 0)}[kind]}
     with ff.interpret(), count_multiplies() as count:
-        results(ff.attention, *qkv("cpu", (1, 1, 1024, 16), dtype=torch.float16), window=(63, 0))
-        assert 0 < count() <= 0.2 * 9 * 1024 * 1024 * 16  # Nine products in all.
+        results(ff.attention, *qkv("cpu", (1, 1, 1024, 16), dtype=torch.float16), **options)
+        assert 0 < count() <= share * 9 * 1024 * 1024 * 16  # Nine products in all.

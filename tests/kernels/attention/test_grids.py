@@ -24,7 +24,9 @@ def grids(launches):
     return {launch.name: launch.grid for launch in launches}
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.float32, marks=pytest.mark.slow), torch.bfloat16]
+)
 def test_every_pass_splits(device, launches, eager_splits, dtype):
     inputs = qkv(device, (1, 2, 70, 16), 140, kv_heads=1, dtype=dtype)
     check(*inputs, causal=True, q_offset=70, dropout_p=0.2, lse=True)

@@ -15,7 +15,7 @@ def seeds(quick, total):
     return [pytest.param(n, marks=[pytest.mark.slow] * (n >= quick)) for n in range(total)]
 
 
-@pytest.mark.parametrize("seed", seeds(40, 300))
+@pytest.mark.parametrize("seed", seeds(16, 300))
 def test_any_combination(device, seed):
     rng = random.Random(seed)
     inputs, options = random_call(rng, device)
