@@ -63,10 +63,10 @@ def empty_gradients(
     """Room for each `wanted` gradient, of the hidden states, the weight and the bias."""
     shapes = (hidden.shape, weight.shape, weight.shape[:1])
     wide = sum_dtype(hidden)
-    dtypes = (wide, torch.bfloat16 if objective.sums_in_bf16 else wide, wide)
+    narrow = torch.bfloat16 if objective.sums_in_bf16 else wide
     return [
         hidden.new_empty(shape, dtype=dtype) if want else None
-        for shape, dtype, want in zip(shapes, dtypes, wanted, strict=True)
+        for shape, dtype, want in zip(shapes, (narrow, narrow, wide), wanted, strict=True)
     ]
 
 

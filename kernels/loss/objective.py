@@ -30,7 +30,7 @@ class Objective(NamedTuple):
     logit_scale: float | None = None
     softcap: float | None = None
     z_loss: float | None = None
-    sums_in_bf16: bool = False  # The weight's gradient. See `chunks.may_sum_in_bf16`.
+    sums_in_bf16: bool = False  # But for the bias. See `chunks.may_sum_in_bf16`.
 
     def distribution(self, classes: int) -> Smoothing:
         """The target of a row."""
