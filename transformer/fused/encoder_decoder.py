@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fusedformer.kernels.attention.api import attention, varlen_attention
+from fusedformer.kernels.attention.checks import BlindRows
+from fusedformer.kernels.attention.masks import PreparedMask, prepare_mask
 from fusedformer.kernels.rope.tables import RopeTables
 from fusedformer.transformer.fused.linears import Group, Linears
 from fusedformer.transformer.fused.residual import Residual, dropout_rate
@@ -46,8 +48,16 @@ class Padded:
     """
 
     def __init__(self, mask: Tensor | None, *, blind_rows: bool = True) -> None:
-        self.blind_rows = blind_rows and mask is not None
-        self.mask = None if mask is None else checked_mask(mask).bool()[:, None]
+        self.blind_rows: BlindRows = "mean" if blind_rows and mask is not None else "zeros"
+        self.mask: Tensor | PreparedMask | None = (
+            None if mask is None else checked_mask(mask).bool()[:, None]
+        )
+
+    def prepared(self) -> "Padded":
+        """Read the mask now, which saves a launch in each layer that shares it."""
+        if isinstance(self.mask, Tensor):
+            self.mask = prepare_mask(self.mask, blind_rows=self.blind_rows)
+        return self
 
     def attend(self, module: MultiHeadedAttention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         # They would be an earlier call's. Dynamo 2.11 cannot look, because `attn` is a property.
@@ -61,7 +71,7 @@ class Padded:
             mask=self.mask,
             dropout_p=dropout_rate(module.dropout),
             rope=_tables(module, max(q.size(2), k.size(2)), q.device),
-            blind_rows="mean" if self.blind_rows else "zeros",
+            blind_rows=self.blind_rows,
         )
         return out.transpose(1, 2).flatten(2)
 

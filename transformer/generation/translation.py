@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fusedformer.kernels.attention.masks import PreparedMask
 from fusedformer.transformer.execution import device_of, evaluating, precision
 from fusedformer.transformer.fused import encoder_decoder as wiring
 from fusedformer.transformer.fused.linears import PreparedLinears
@@ -78,6 +79,10 @@ class Translator:
             return extend(start, max_new_tokens, following, eos, pad)
 
 
+def _layout(visible: Tensor) -> wiring.Padded:
+    return wiring.Padded(visible[:, None], blind_rows=False).prepared()
+
+
 class _Steps:
     """The buffers and graphs for one batch size, source length and cache capacity."""
 
@@ -94,13 +99,18 @@ class _Steps:
         self._memory = torch.empty(
             (2 * layers, batch, length, first.h * first.d_k), dtype=dtype, device=device
         )
-        self._visible = torch.empty((batch, 1, length), dtype=torch.bool, device=device)
-        self._over_source = wiring.Padded(self._visible, blind_rows=False)
+        self._over_source = _layout(torch.ones((batch, length), dtype=torch.bool, device=device))
         self.encode = Graphed(self._encode, device, enabled=owner.graphed)
         self.decode = Graphed(self._decode, device, enabled=owner.graphed)
 
     def _encode(self, source: Tensor, pad: int) -> Tensor:
-        torch.ne(source[:, None], pad, out=self._visible)
+        # The graph of `decode` holds the addresses of the mask's tensors.
+        masks = (
+            cast(PreparedMask, each.mask) for each in (self._over_source, _layout(source != pad))
+        )
+        for kept, new in zip(*masks, strict=True):
+            if isinstance(kept, Tensor):
+                kept.copy_(cast(Tensor, new))
         x = wiring.embed(self._model.source_embed, source)
         memory = wiring.encode(self._model, x, self._over_source, self._linears)
         return torch.stack(memory, out=self._memory)

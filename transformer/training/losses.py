@@ -97,7 +97,7 @@ class FusedTranslationLoss(_TranslationLoss):
     def forward(self, source: Tensor, target: Tensor) -> Tensor:
         require_plain(self.model, EncoderDecoder)
         target, labels = target[:, :-1], target[:, 1:]
-        over_source, over_target = (Padded(mask) for mask in self._masks(source, target))
+        over_source, over_target = (Padded(mask).prepared() for mask in self._masks(source, target))
         return self._fused(
             encoder_decoder.embed(self.model.source_embed, source),
             encoder_decoder.embed(self.model.target_embed, target),
