@@ -127,6 +127,7 @@ TWINS = {
     "_scaled_dot_product_flash_attention_backward": _flash_backward,
     "_scaled_dot_product_efficient_attention": _efficient,
     "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
+    "histc": lambda x, *args, **kwargs: aten.histc(x.double(), *args, **kwargs),
     "_fused_adam_.tensor_lr": _with_float_rate(aten._fused_adam_.default),
     "_fused_adamw_.tensor_lr": _with_float_rate(aten._fused_adamw_.default),
 }
