@@ -51,7 +51,8 @@ def _load(name: str, dtype: torch.dtype) -> Any:
         config.use_cache = False
         saved_as = (config.architectures or ["AutoModel"])[0]
         kind = getattr(library, saved_as, library.AutoModel)
-        return kind.from_pretrained(source, config=config, dtype=dtype)
+        # Where `kernels` is installed, Transformers would fetch code from the Hub and run it.
+        return kind.from_pretrained(source, config=config, dtype=dtype, use_kernels=False)
     except (OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise ValueError(f"Cannot load {name!r}. {_CHOICES} Transformers says: {cause}") from error

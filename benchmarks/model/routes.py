@@ -2,8 +2,8 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from torch import Tensor, nn
@@ -13,9 +13,9 @@ from fusedformer.benchmarks.model.sides import Sides
 from fusedformer.benchmarks.report.document import Cell, Table, Tone
 from fusedformer.kernels.runtime.fallback import Route, observe_routes
 from fusedformer.kernels.runtime.launch import Launch, observe_launches
-from fusedformer.kernels.runtime.torch_compat import tree_leaves
+from fusedformer.kernels.runtime.torch_compat import intercept_operators, tree_leaves
 from fusedformer.transformer.swap.api import SwapReport
-from fusedformer.transformer.swap.report import grouped
+from fusedformer.transformer.swap.report import grouped, name_pattern
 
 Outcome = Literal["kernel", "pytorch", "fallback", "unreached"]
 
@@ -72,6 +72,7 @@ class Routing:
             for weight in module.parameters(recurse=False)
             if type(weight) is nn.Parameter
         }
+        self._operands: set[int] = set()  # The weights that PyTorch's operators read, by id.
         self._own: dict[str, ModuleRoute] = defaultdict(ModuleRoute)
         self._with_children: dict[str, ModuleRoute] = defaultdict(ModuleRoute)
 
@@ -81,6 +82,7 @@ class Routing:
             watch_calls(self._model, self._on_call),
             observe_launches(self._on_launch),
             observe_routes(self._on_route),
+            intercept_operators(self._on_operator),
         ):
             yield
 
@@ -90,14 +92,21 @@ class Routing:
     def _borrowed(self, name: str) -> ModuleRoute:
         """The route of a module that neither launched a kernel nor handed a call to PyTorch."""
         route, module = self._with_children[name], self._model.get_submodule(name)
-        parent = self._own.get(name.rpartition(".")[0])
         if name in self._losses:  # Its layers' kernels say nothing of the loss.
             return ModuleRoute(route.called)
         if route.kernels:
             return ModuleRoute(True, route.kernels, elsewhere="in its submodules")
-        if parent and not (route.called or any(True for _ in module.parameters())):
-            return ModuleRoute(False, parent.kernels, elsewhere="fused into its parent")
+        around = [it for it in self._own if not it or name.startswith(f"{it}.")]
+        weights = set(map(id, module.parameters()))
+        if around and not route.called and (weights & self._operands or not weights):
+            host = max(around, key=len)
+            place = f"fused into {name_pattern(host) or 'the model'}"
+            return replace(self._own[host], called=False, elsewhere=place)
         return route
+
+    def _on_operator(self, operator: Callable[..., object], arguments: dict[str, object]) -> object:
+        self._operands |= {id(x) for x in tree_leaves(arguments) if isinstance(x, nn.Parameter)}
+        return operator(**arguments)
 
     def _on_call(self, call: ModuleCall) -> None:
         self._with_children[call.name].called = True

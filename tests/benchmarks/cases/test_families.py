@@ -282,11 +282,12 @@ def test_the_eager_candidates_of_a_family(family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "case", suite.plan(suite.runnable(suite.select([]))[0], "full", tiny=True), ids=lambda c: c.key
-)
-def test_every_candidate_of_every_family(case):
-    go_through(case, brief=False)
+@pytest.mark.parametrize("family", suite.runnable(suite.select([]))[0], ids=lambda it: it.name)
+def test_every_candidate_of_every_family(family):
+    """Compiling takes seconds, so only the first case of each workload does."""
+    first = next(it for it in FAMILIES.values() if it.build is family.build)
+    for index, case in enumerate(suite.plan([family], "full", tiny=True)):
+        go_through(case, brief=index > 0 or family is not first)
 
 
 @pytest.mark.slow

@@ -188,8 +188,17 @@ def test_modules_that_work_through_others_are_credited_with_their_kernels():
     result = ff.check(model, lambda: model(tokens, output_hidden_states=True), inference=True)
     assert_tight(result)
     assert set(outcomes(result).values()) == {"kernel"}
-    assert result.routes["model.layers.0.mlp.act_fn"].detail == "fused into its parent"
+    assert result.routes["model.layers.0.mlp.act_fn"].detail == "fused into model.layers.*.mlp"
     assert result.routes[""].detail == "in its submodules"
+
+
+def test_a_fused_module_is_told_from_one_that_is_not_used():
+    model, tokens = GPT(GPTConfig(11, 4, 16, 1, 1)), torch.randint(11, (1, 4))
+    model.blocks[0].spare = Attention()
+    result = ff.check(model, lambda: model(tokens), inference=True)
+    assert result.routes["blocks.0.sa"].outcome == "kernel"
+    assert result.routes.pop("blocks.0.spare").detail == "the step never called it"
+    assert set(outcomes(result).values()) == {"kernel"}
 
 
 def test_a_large_result_is_sampled_in_all_its_channels():

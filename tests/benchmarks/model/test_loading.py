@@ -155,19 +155,19 @@ def test_both_commands_take_a_folder_on_a_gpu(cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("command", "name", "said"),
-    [
-        ("check", "sentence-transformers/all-MiniLM-L6-v2", "OK: the outputs and gradients"),
-        ("check --inference", "distilbert/distilgpt2", "OK: the outputs are"),
-        ("profile --inference", "google-t5/t5-small", "After swap, on the CPU:"),
-    ],
-)
-def test_a_pretrained_model_by_name(cli, command, name, said):
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_every_command_takes_a_pretrained_model_by_name(cli, where):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
     try:
         pytest.importorskip("transformers").AutoConfig.from_pretrained(name)
     except OSError:
         pytest.skip(f"could not download {name}")
-    outcome = cli(*command.split(), name, "--batch", 1, "--length", 8)
-    assert outcome.exit_code == 0 and said in outcome.output, outcome.output
-    assert "float64" not in outcome.output
+    sizes = "--batch", 2, "--length", 4, "--dtype", "fp32"
+    checked = cli("check", name, *sizes)
+    assert checked.exit_code == 0 and "float64" not in checked.output, checked.output
+    assert "0 fell back, 0 reached nothing" in checked.output
+    assert ("interpreter" in checked.output) == (where == "cpu")
+    assert "Modules swapped: " in cli("profile", name, *sizes, "--inference").output
+    benched = cli("bench", "padded", "--suite", "quick", "--from-model", name, *sizes)
+    assert benched.exit_code == 0
+    assert "batch=2 heads=12 length=4 head_dim=32" in benched.output

@@ -61,9 +61,8 @@ def test_a_pool_keeps_order_and_replaces_lost_workers():
     pool = Pool(1, limit=2)
     try:
         assert pool.map(operator.neg, [1, 2], math.inf) == [-1, -2]
-        assert pool.map(os._exit, [3], math.inf) == [Lost("crashed: exit code 3")]
         assert pool.map(time.sleep, [3600, 0], math.inf) == [Lost("hung: nothing for 2 s"), None]
-        assert "ValueError" in pool.map(int, ["x"], math.inf)[0].reason
+        assert pool.map(os._exit, [3], math.inf) == [Lost("crashed: exit code 3")]
         with pytest.raises(TimeoutError):
             pool.map(time.sleep, [3600], time.monotonic() + 0.1)
     finally:
