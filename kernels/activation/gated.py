@@ -149,7 +149,9 @@ def _projection(
     activation: str,
     gate_first: bool,
 ) -> Tensor:
-    return F.linear(_product(gate, up, activation, gate_first), weight, bias)
+    out = F.linear(_product(gate, up, activation, gate_first), weight, bias)
+    # A biased product is a view, which the caller could not modify in place.
+    return out if bias is None else out.detach()
 
 
 def _projection_backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,9 +1,11 @@
 """Every op, through changing sizes, strides and alignments: a plan does what the host code does."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import fusedformer as ff
 from fusedformer.kernels import tiles
@@ -176,3 +178,66 @@ def test_the_same_bits(name, device, misses):
 def test_the_same_bits_from_triton_s_launcher(name, misses):
     draws = (Draw(seed, "cuda", [1, 16, 17]) for seed in range(6))
     assert_planned_alike(CALLS[name], bits, misses, draws)
+
+
+def in_a_graph(call, inputs):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = call(*inputs)
+    torch.manual_seed(1)
+    graph.replay()
+    return outputs
+
+
+def on_another_thread_and_stream(call, inputs):
+    def work():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return call(*inputs)
+
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(1) as pool:
+        outputs = pool.submit(work).result()
+    torch.cuda.synchronize()
+    return outputs
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("run", [in_a_graph, on_another_thread_and_stream])
+@pytest.mark.parametrize("name", ["add_norm", "swiglu"])
+def test_a_plan_runs_where_it_was_not_recorded(name, run, misses):
+    call, *inputs = CALLS[name](Draw(0, "cuda", [17]))
+    for _ in range(3):
+        torch.manual_seed(1)
+        expected = call(*inputs)
+    misses.clear()
+    torch.manual_seed(1)
+    torch.testing.assert_close(run(call, inputs), expected, rtol=0, atol=0)
+    assert not misses
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CALLS)
+def test_modes_take_turns(name, misses, monkeypatch):
+    """Inference mode, autocast and checkpointing, each after the others have left their plans."""
+    log = LaunchLog(monkeypatch)
+
+    def observe(call, inputs, _):
+        with torch.inference_mode():
+            seen = [log.observe(call, inputs, False)]
+        with torch.autocast("cpu", torch.bfloat16):
+            seen.append(log.observe(call, inputs, True))
+        return [*seen, log.observe(partial(checkpoint, call, use_reentrant=False), inputs, True)]
+
+    with ff.interpret():
+        draws = (Draw(seed, "cpu", [15, 16]) for seed in range(3))
+        assert_planned_alike(CALLS[name], observe, misses, draws)
+
+
+@pytest.mark.parametrize("name", sorted(CALLS.keys() - {"paged"}))
+def test_a_result_may_be_changed_in_place(name, monkeypatch):
+    LaunchLog(monkeypatch)
+    call, *inputs = CALLS[name](Draw(0, "cpu", [16]))
+    with ff.interpret():
+        for _ in range(3):
+            out = tree_leaves(call(*(x.requires_grad_() for x in inputs)))[0]
+            assert out.mul_(2).requires_grad
