@@ -109,7 +109,7 @@ def nvtx_ranges() -> Iterator[None]:
 
 def ceil_div(count: int, step: int) -> int:
     """`triton.cdiv` for the host, at a tenth of its cost."""
-    return -(-count // step)
+    return (count + (step - 1)) // step
 
 
 def power_of_two(count: int) -> int:

@@ -45,6 +45,10 @@ class Script:
         """Source that gives `value`."""
         if value is None or type(value) in (bool, int, str):
             return repr(value)
+        return self.named(value)
+
+    def named(self, value: object) -> str:
+        """A name for this very object."""
         if id(value) not in self._names:
             stem = getattr(value, "__name__", type(value).__name__)
             name = self.variable(stem.strip("_") if stem.isidentifier() else "function")

@@ -13,6 +13,7 @@ from fusedformer.kernels.runtime.torch_compat import torch_settings
 
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 SCALARS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+SMALLEST_VARYING = 2  # Of the length of an argument's axis.
 
 
 class Signature(NamedTuple):
@@ -52,7 +53,9 @@ def signature_of(bound: inspect.BoundArguments) -> Signature | None:
             if isinstance(value, Tensor) and _is_dense(value):
                 # The first tensor's width is compiled into the kernels, so it is never a size.
                 width = value.shape[-1:] if not sizes and value.is_floating_point() else None
-                kind.append((value.dtype, value.device, value.requires_grad, value.ndim, width))
+                # Decoding has axes of 1. Sizes that only its prompts change stay fixed in it.
+                axes = tuple(min(size, SMALLEST_VARYING) for size in value.shape)
+                kind.append((value.dtype, value.device, value.requires_grad, axes, width))
                 sizes |= _sizes_of(source, value)
             elif type(value) is int:
                 kind.append(int)

@@ -4,6 +4,7 @@ Host code computes with a `Size` as with an int. Arithmetic builds the expressio
 evaluate, a comparison becomes a guard, and any other use pins the size to its present value.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +25,11 @@ def _arithmetic(symbol: str, apply: Callable[[Any, Any], Any], reflected: bool =
             return self
         source = f"({_source(left)} {symbol} {_source(right)})"
         value = apply(_value(left), _value(right))
-        return Size(self.script, source, value, _is_late(left) or _is_late(right))
+        # A sum, product or quotient of what is not negative has a lower bound too.
+        least, bounds = -math.inf, (_least(left), _least(right))
+        if min(bounds) >= 0 and (symbol in "+*" or (symbol == "//" and isinstance(right, int))):
+            least = apply(*bounds)
+        return Size(self.script, source, value, _is_late(left) or _is_late(right), least)
 
     return method
 
@@ -34,6 +39,8 @@ def _comparison(symbol: str, apply: Callable[[Any, Any], bool]) -> Any:
         if not isinstance(other, int | Size):
             return _pinned(apply)(self, other) if isinstance(other, float) else NotImplemented
         holds = apply(self.value, _value(other))
+        if self.least > other if isinstance(other, int) else self.source == other.source:
+            return holds  # In every call.
         condition = f"{self.source} {symbol} {_source(other)}"
         self.script.require(
             condition if holds else f"not {condition}", self.late or _is_late(other)
@@ -53,8 +60,11 @@ def _pinned(apply: Callable[..., Any], reflected: bool = False) -> Any:
 class Size(torch.SymInt):
     """An int, and the source that computes it. PyTorch's functions accept any `SymInt`."""
 
-    def __init__(self, script: Script, source: str, value: int, late: bool) -> None:
+    def __init__(
+        self, script: Script, source: str, value: int, late: bool, least: float = -math.inf
+    ) -> None:
         self.script, self.source, self.value, self.late = script, source, value, late
+        self.least = least  # In any call that the plan serves.
 
     def pin(self) -> int:
         """The value, to which the plan is limited from here on."""
@@ -107,6 +117,10 @@ def _source(number: object) -> str:
 
 def _value(number: object) -> Any:
     return number.value if isinstance(number, Size) else number
+
+
+def _least(number: Any) -> Any:
+    return number.least if isinstance(number, Size) else number
 
 
 def _is_late(number: object) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.kernels.runtime.plans.script import Script
-from fusedformer.kernels.runtime.plans.signature import SCALARS, walk
+from fusedformer.kernels.runtime.plans.signature import SCALARS, SMALLEST_VARYING, walk
 from fusedformer.kernels.runtime.plans.sizes import Size
 from fusedformer.kernels.runtime.plans.steps import Effect
 from fusedformer.kernels.runtime.torch_compat import tensor_guard
@@ -54,8 +54,12 @@ class Variable:
             names = [self.script.variable("n") if size is None else "_" for size in fixed]
             line = f"[{', '.join(names)}] = {self.name}.{query}"
             self.script.write(line, Effect.NONE, self.late)
+            least = SMALLEST_VARYING if query == "shape" and not self.late else 0
+            for name in names:
+                if least and name != "_":
+                    self.script.require(f"{name} >= {least}")
             self._read[query] = [
-                value if name == "_" else Size(self.script, name, value, self.late)
+                value if name == "_" else Size(self.script, name, value, self.late, least)
                 for name, value in zip(names, values, strict=True)
             ]
         return self._read[query]
@@ -97,11 +101,14 @@ class Values:
         if value is None or isinstance(value, bool | torch.dtype):
             require(f"{source} is {constant(value)}")
             return
-        require(f"type({source}) is {constant(type(value))}")
+        has_type = f"type({source}) is {constant(type(value))}"
         if isinstance(value, tuple | list):
-            require(f"len({source}) == {len(value)}")
-        elif source not in self._varying:
-            require(f"{source} == {constant(value)}")
+            require(f"{has_type} and len({source}) == {len(value)}")
+        elif source in self._varying:
+            require(has_type)
+        else:  # It is mostly the very same object.
+            same = self.script.named(value)
+            require(f"{source} is {same} or {has_type} and {source} == {same}")
 
     def _admit_tensors(self, tensors: Mapping[str, Tensor]) -> None:
         require, distinct = self.script.require, {}

@@ -24,6 +24,7 @@ from tests.kernels.rows.support import (
     layouts,
     leaf,
 )
+from tests.support import simulator
 
 
 def small_tiles(rows, columns):
@@ -300,6 +301,8 @@ def test_float64_falls_back_aloud_in_drop_ins_and_raises_elsewhere(device, launc
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 @pytest.mark.parametrize("layout", [torch.strided, torch.jagged], ids=str)
 def test_nested_tensors_fall_back_aloud(device, layout):
+    if layout == torch.strided and simulator.is_active():
+        pytest.skip("the simulator has no twin of ATen's kernel for nested tensors")
     parts = [torch.randn(length, 8, device=device) for length in (2, 3)]
     weight = torch.randn(8, device=device)
     with pytest.warns(FallbackWarning, match="nested"):

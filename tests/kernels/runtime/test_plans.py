@@ -69,6 +69,14 @@ def test_so_does_a_growing_prepared_mask(monkeypatch):
     assert len(runs) <= 24
 
 
+def test_decoding_is_not_slowed_by_the_sizes_of_its_prompts():
+    op = planned(lambda x: x.new_ones(x.shape))
+    for length in (5, 6, 7, 1, 1):
+        assert op(torch.ones(2, length, 4)).shape == (2, length, 4)
+    (plans,) = cache.caches[-1].plans.values()
+    assert ["shape" in plan.__doc__ for plan in plans] == [False, True]
+
+
 def test_a_guard_that_fails_wastes_no_work():
     done = []
     work = one_step(lambda x: done.append(0) or x + 1)
