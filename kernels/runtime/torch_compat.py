@@ -9,6 +9,11 @@ import torch
 from torch import Tensor, nn
 
 F = TypeVar("F", bound=Callable[..., Any])
+# As PyTorch shipped them. A wrapper that was there before us has other globals.
+_MODULE_CALL = [
+    call if getattr(call, "__globals__", None) is vars(nn.modules.module) else None
+    for call in (getattr(nn.Module, name, None) for name in ("__call__", "_call_impl"))
+]
 
 
 def constant_when_compiled(function: F) -> F:
@@ -256,6 +261,15 @@ def has_hooks(module: nn.Module) -> bool:
         or every_module._global_backward_pre_hooks
         or "forward" in module.__dict__
     )
+
+
+def direct_call(module: Any) -> Any:
+    """`module.forward` if calling `module` would do no more than that, and otherwise `module`."""
+    cls = type(module)
+    is_stock = cls.__call__ is _MODULE_CALL[0] and cls._call_impl is _MODULE_CALL[1]
+    if is_stock and module._compiled_call_impl is None and not has_hooks(module):
+        return module.forward
+    return module
 
 
 def count_hooks(module: nn.Module) -> int:

@@ -12,9 +12,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fusedformer.kernels.activation.bias_relu import bias_relu_dropout
+from fusedformer.kernels.runtime.backend import autocast_dtype
+from fusedformer.kernels.runtime.op import is_traced
 from fusedformer.kernels.runtime.torch_compat import (
     foreach_copy,
     has_hooks,
+    is_intercepted,
     linear_relu,
     own_parameters,
 )
@@ -43,16 +46,19 @@ def affine_of(layer: Any) -> Affine | None:
     if type(layer) is not nn.Linear or nn.Linear.forward is not _STOCK_FORWARD or has_hooks(layer):
         return None
     parameters = own_parameters(layer)
-    weight, bias = parameters.get("weight", False), parameters.get("bias", False)
+    try:
+        weight, bias = parameters["weight"], parameters["bias"]
+    except KeyError:
+        return None
     return (weight, bias) if type(weight) in _PLAIN and type(bias) in _PLAIN else None
 
 
-def call_linear(layer: nn.Module, x: Tensor) -> Tensor:
+def call_linear(layer: Any, x: Tensor) -> Tensor:
     """`layer(x)`, without the host time of a module's call, and without keeping a norm's output."""
+    if type(x) is Tensor and x.requires_grad and recompute.is_offered(x):
+        return recompute.sparingly([x], layer, x)  # type: ignore[no-any-return]
     affine = affine_of(layer)
-    if recompute.is_offered(x):
-        return cast(Tensor, recompute.sparingly([x], layer, x))
-    return cast(Tensor, layer(x)) if affine is None else F.linear(x, *affine)
+    return layer(x) if affine is None else F.linear(x, *affine)  # type: ignore[no-any-return]
 
 
 def joined_linear(x: Tensor, layers: Sequence[Any], *, any_length: bool = False) -> Tensor | None:
@@ -61,26 +67,27 @@ def joined_linear(x: Tensor, layers: Sequence[Any], *, any_length: bool = False)
     It pays on the host. With `any_length` it is also taken for a long input, where a wider product
     makes up for the copy on the device, and the caller does not mind keeping that copy.
     """
-    weights, biases = [], []
-    for layer in layers:
-        affine = affine_of(layer)
-        if affine is None:
-            return None
-        weights.append(affine[0])
-        if affine[1] is not None:
-            biases.append(affine[1])
-        first = weights[0]
-        size = len(layers) * first.numel()
-        cheap = size <= (_CHEAP_IN_TRAINING if x.requires_grad else _CHEAP_TO_COPY)
-        if not (cheap or (any_length and x.numel() >= first.size(1) ** 2)):
-            return None
-        if affine[0].dtype != first.dtype or affine[0].requires_grad != first.requires_grad:
-            return None
-    if len(layers) < 2 or 0 < len(biases) < len(layers):
+    affine = affine_of(layers[0])
+    if affine is None or len(layers) < 2:
         return None
-    if not any_length and recompute.is_large(x):
+    first, first_bias = affine
+    dtype, trains = first.dtype, first.requires_grad
+    most = _CHEAP_IN_TRAINING if x.requires_grad else _CHEAP_TO_COPY
+    if len(layers) * first.numel() > most and not (any_length and x.numel() >= first.size(1) ** 2):
         return None
-    return F.linear(x, torch.cat(weights), torch.cat(biases) if biases else None)
+    if x.requires_grad and not any_length and recompute.is_large(x):
+        return None
+    weights: list[Any] = [first]
+    biases: list[Any] = [first_bias]
+    for layer in layers[1:]:
+        weight, bias = affine_of(layer) or (None, None)
+        if weight is None or weight.dtype != dtype or weight.requires_grad != trains:
+            return None
+        if (bias is None) != (first_bias is None):
+            return None
+        weights.append(weight)
+        biases.append(bias)
+    return F.linear(x, torch.cat(weights), None if first_bias is None else torch.cat(biases))
 
 
 class Linears:
@@ -111,7 +118,16 @@ class Linears:
 
     def rectified(self, x: Tensor, layer: nn.Module, dropout_p: float) -> Tensor:
         """`dropout(relu(layer(x)))`."""
-        return bias_relu_dropout(*self.without_bias(x, layer), dropout_p)
+        affine = None if torch.is_grad_enabled() or dropout_p else self._for_epilogue(x, layer)
+        if affine is None or affine[1] is None or x.dtype != affine[0].dtype:
+            return bias_relu_dropout(*self.without_bias(x, layer), dropout_p)
+        # cuBLAS adds the bias and rectifies in the GEMM's epilogue, but has no gradient for it.
+        rows = linear_relu(x.flatten(0, -2), affine[0], affine[1])
+        return rows.view(*x.shape[:-1], rows.size(1))
+
+    def _for_epilogue(self, x: Tensor, layer: nn.Module) -> Affine | None:
+        is_plain = x.is_cuda and not (is_traced(x) or is_intercepted() or x.is_nested)
+        return affine_of(layer) if is_plain and x.ndim > 1 and autocast_dtype(x) is None else None
 
 
 class PreparedLinears(Linears):
@@ -155,13 +171,8 @@ class PreparedLinears(Linears):
         weight, bias = self._affine((layer,))
         return F.linear(x, weight), bias
 
-    def rectified(self, x: Tensor, layer: nn.Module, dropout_p: float) -> Tensor:
-        weight, bias = self._affine((layer,))
-        if torch.is_grad_enabled() or dropout_p or bias is None or x.dtype != weight.dtype:
-            return super().rectified(x, layer, dropout_p)
-        # cuBLAS adds the bias and rectifies in the GEMM's epilogue, but has no gradient for it.
-        rows = linear_relu(x.flatten(0, -2), weight, bias)
-        return rows.view(*x.shape[:-1], weight.size(0))
+    def _for_epilogue(self, x: Tensor, layer: nn.Module) -> Affine | None:
+        return self._affine((layer,))
 
     def _affine(self, layers: Group) -> tuple[Tensor, Tensor | None]:
         return self._ready[layers, "weight"], self._ready.get((layers, "bias"))

@@ -1,10 +1,10 @@
 """A norm module as the arguments of the norm kernels."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from fusedformer.kernels.norm.api import layer_norm, rms_norm
 from fusedformer.kernels.runtime.backend import autocast_dtype
@@ -13,19 +13,6 @@ from fusedformer.transformer.fused.guard import form_of, original_class
 from fusedformer.transformer.models import encoder_decoder
 from fusedformer.transformer.modules import recompute
 from fusedformer.transformer.modules.norm import LayerNorm, RMSNorm
-
-
-def ask_once(answers: dict[Any, Any], key: tuple[Any, ...], ask: Callable[[], Any]) -> Any:
-    """The dtypes that `ask` finds by running the original code.
-
-    Formulas are equal over the reals. Families cast in different orders, and autocast joins in.
-    """
-    if torch.compiler.is_compiling():  # Only dtypes are used, so the work is compiled away.
-        return ask()
-    if key not in answers:
-        with torch.no_grad():
-            answers[key] = ask()
-    return answers[key]
 
 
 class Norm(NamedTuple):
@@ -50,9 +37,14 @@ class Norm(NamedTuple):
             None if weight is None else weight.dtype,
             None if bias is None else bias.dtype,
         )
-        dtype: torch.dtype = ask_once(
-            dtypes, key, lambda: original_class(module).forward(module, x.detach()).dtype
-        )
+        dtype = None if is_dynamo_compiling() else dtypes.get(key)
+        if dtype is None:
+            # Formulas are equal over the reals. Families cast in different orders, and autocast
+            # joins in. The compiler drops this work, as only its dtype is used.
+            with torch.no_grad():
+                dtype = original_class(module).forward(module, x.detach()).dtype
+            if not is_dynamo_compiling():
+                dtypes[key] = dtype
         return dtype
 
     def run(self, x: Tensor, dtype: torch.dtype) -> Tensor:

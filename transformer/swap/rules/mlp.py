@@ -124,6 +124,7 @@ class GatedFeedForward(NamedTuple):
     inside: nn.Module | None
     after: nn.Module | None
     casts: bool
+    widens: bool = False
 
     @property
     def label(self) -> str:
@@ -135,14 +136,14 @@ class GatedFeedForward(NamedTuple):
 
     def fused(self, x: Tensor) -> Tensor:
         _check_rank(x)
-        gate_layer, up_layer, down, activation, gate_first, inside, after, casts = self
+        gate_layer, up_layer, down, activation, gate_first, inside, after, casts, _ = self
         gate = up = None
         if up_layer is not None and gate_layer.out_features == up_layer.out_features:
             gate = joined_linear(x, (gate_layer, up_layer))
         if gate is None:
             gate = call_linear(gate_layer, x)
             up = None if up_layer is None else call_linear(up_layer, x)
-        is_large = recompute.is_large(gate)
+        is_large = gate.requires_grad and recompute.is_large(gate)
         affine = affine_of(down) if is_large and not casts else None
         if affine and not (inside is not None and dropout_rate(inside)) and _kernel_takes(gate, up):
             # Its backward pass forms the product again in the kernel that reads gate and up anyway.
@@ -161,12 +162,15 @@ class GatedFeedForward(NamedTuple):
         if up is None:
             first, second = gate.chunk(2, dim=-1)
             gate, up = (first, second) if self.gate_first else (second, first)
+        if self.widens:  # As the kernel does anyway.
+            return (_ACTIVATIONS[self.activation](gate.float()) * up.float()).to(gate.dtype)
         return _ACTIVATIONS[self.activation](gate) * up
 
     def _finish(self, product: Tensor) -> Tensor:
-        product = _dropped(product, self.inside)
-        product = _cast_as_t5(product, self.down) if self.casts else product
-        return _dropped(call_linear(self.down, product), self.after)
+        _, _, down, _, _, inside, after, casts, _ = self
+        product = product if inside is None else inside(product)
+        out = call_linear(down, _cast_as_t5(product, down) if casts else product)
+        return out if after is None else after(out)
 
 
 def _kernel_takes(gate: Tensor, up: Tensor | None) -> bool:
@@ -224,7 +228,8 @@ def _feed_forwards(reader: Reader) -> Iterator[Any]:
     for (inside, after), cast, activation in itertools.product(places, casts, _ACTIVATIONS):
         if len(widening) == 2:
             for gate, up in itertools.permutations(widening):
-                yield GatedFeedForward(gate, up, last, activation, True, inside, after, cast)
+                form = GatedFeedForward(gate, up, last, activation, True, inside, after, cast)
+                yield from (form, form._replace(widens=True))
         elif len(widening) == 1:
             for first in (True, False):
                 yield GatedFeedForward(

@@ -49,7 +49,7 @@ def products(call):
 def test_a_qwen3_layer(device, launches, size):
     original, swapped, report, run = qwen(device)
     assert report.swapped[LAYER] == "residual + norm"
-    assert report.swapped[ATTENTION].endswith("q/k norm + RoPE, projections")
+    assert report.swapped[ATTENTION].endswith("q/k norm + RoPE, joined projections")
     assert_same_step(swapped, original, run)
     assert fused_ropes(launches) == (3 if size == "large" else 2)
     # Small: q, k and v in one, gate and up in one. Large: what is recomputed takes no product.

@@ -15,7 +15,6 @@ q, k = rotate(q, k, cos, sin)
 import ast
 import copy
 import itertools
-import re
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -26,6 +25,8 @@ Block = list[ast.stmt]
 # Code that names these can tell which variables it has.
 _INTROSPECTION = {"locals", "vars", "globals", "eval", "exec", "dir"}
 _UNSUPPORTED = (ast.Global, ast.Nonlocal, ast.NamedExpr, ast.Yield, ast.YieldFrom)
+# What a shape may be written with, so that it can be worked out early.
+_SIZES = (ast.Name, ast.Attribute, ast.Constant, ast.Starred, ast.UnaryOp, ast.USub, ast.Load)
 _SCOPES = (ast.FunctionDef, ast.Lambda, ast.ClassDef, ast.Try, ast.With)
 
 
@@ -56,6 +57,9 @@ class Rewriter:
             if (name := self._child(node)) is not None:
                 self._replace(node, self._step("call", name, _argument(node)))
                 self.found.append(Fusion("call", (name,)))
+            elif isinstance(node, ast.Call) and (name := self._callee(node)) is not None:
+                node.func = self._step("direct", name)
+                self.found.append(Fusion("call", (name,)))
         # The compiler fuses the original statements by itself.
         method.body = [ast.If(ast.Call(_name("is_compiling"), [], []), original, method.body)]
 
@@ -69,12 +73,18 @@ class Rewriter:
                     return False
         return True
 
+    def _callee(self, call: ast.Call) -> str | None:
+        """The name in `self.name(...)`, unless it is the class's."""
+        match call.func:
+            case ast.Attribute(ast.Name(self._self), name):
+                return None if hasattr(self._cls, name) or name.startswith("__") else name
+        return None
+
     def _child(self, node: ast.AST) -> str | None:
-        """The name in `self.name(x)`, unless it is the class's."""
+        """The same in `self.name(x)`."""
         match node:
-            case ast.Call(ast.Attribute(ast.Name(self._self), name), [x], []):
-                is_child = not (hasattr(self._cls, name) or name.startswith("__"))
-                return name if is_child and not isinstance(x, ast.Starred) else None
+            case ast.Call(_, [x], []) if not isinstance(x, ast.Starred):
+                return self._callee(node)
         return None
 
     def _step(self, step: str, names: Any, *arguments: ast.expr) -> ast.Call:
@@ -123,21 +133,21 @@ class Rewriter:
             node = _argument(node) if is_child else node.func.value
         return calls[::-1] if isinstance(node, ast.Name) else None
 
-    def _projection(self, statement: ast.stmt) -> ast.Call | None:
-        """The first call of a statement that splits a projection into heads and transposes it.
+    def _projection(self, statement: ast.stmt, delayed: list[ast.Call]) -> tuple[str, str] | None:
+        """The x and the shape of `y = self.f(x).view(shape).transpose(1, 2)`.
 
         Such a result is strided as it is, so the code cannot tell that it is a slice.
         """
-        calls = self._chain(statement) or []
-        kinds = [kind for kind, _ in calls]
-        if kinds[:2] not in (["child", "view"], ["child", "reshape"]):
-            return None
-        if kinds[2:] not in (["transpose"], ["child", "transpose"]):
-            return None
-        if not re.search(r"[,*]|shape|size", ", ".join(map(ast.unparse, calls[1][1].args))):
-            return None  # It may be a view as another dtype.
-        is_overwritten = _assigned(statement) == _id(_argument(calls[0][1]))
-        return None if is_overwritten or self._is_viewed(statement) else calls[0][1]
+        calls = [each for each in self._chain(statement) or [] if each[1] not in delayed]
+        match calls:
+            case [("child", first), ("view" | "reshape", view), ("transpose", last)]:
+                x, y = _id(_argument(first)), _assigned(statement)
+                parts = [node for size in view.args for node in ast.walk(size)]
+                is_plain = not view.keywords and all(isinstance(n, _SIZES) for n in parts)
+                if x and is_plain and _swaps_1_and_2(last) and y not in (x, *map(_id, parts)):
+                    shape = ast.unparse(ast.Tuple(view.args, ast.Load()))
+                    return None if self._is_viewed(statement) else (x, shape)
+        return None
 
     def _is_viewed(self, statement: ast.stmt) -> bool:
         """Whether the method takes a view, which a slice may not have, of what this assigns."""
@@ -149,25 +159,23 @@ class Rewriter:
         )
 
     def _projections(self, block: Block, delayed: list[ast.Call]) -> None:
-        def source(statement: ast.stmt) -> str | None:
-            call = self._projection(statement)
-            return call and _id(_argument(call))
-
-        for x, run in [(x, list(run)) for x, run in itertools.groupby(block, source)]:
-            chains = [self._chain(statement) or [] for statement in run]
-            norms = [call for chain in chains for kind, call in chain[1:] if kind == "child"]
-            if x is None or len(run) < 2 or not all(norm in delayed for norm in norms):
+        runs = itertools.groupby(block, lambda statement: self._projection(statement, delayed))
+        run: list[Any]
+        for run in [list(run) for key, run in runs if key is not None]:
+            if len(run) < 2:
                 continue
-            names = tuple(self._child(chain[0][1]) or "" for chain in chains)
-            joined: ast.expr = self._step("project", names, ast.Name(x, ast.Load()))
-            if norms:  # A module of any other kind might not take a slice.
-                joined = ast.BoolOp(ast.And(), [_name("norms"), joined])
-            _insert(block, run[0], "parts", joined)
+            chains = [dict(reversed(self._chain(statement) or [])) for statement in run]
+            names = tuple(self._child(chain["child"]) or "" for chain in chains)
+            view = chains[0].get("view") or chains[0]["reshape"]
+            operands = copy.deepcopy([_argument(chains[0]["child"]), *view.args])
+            parts: ast.expr = self._step("project", names, *operands)
+            if any(node in delayed for statement in run for node in ast.walk(statement)):
+                parts = ast.BoolOp(ast.And(), [_name("norms"), parts])
+            _insert(block, run[0], "parts", parts)
             _forget(block, run[-1], "parts")
-            for index, ((_, call), (_, view), *_) in enumerate(chains):
+            for index, statement in enumerate(run):
                 part = ast.Subscript(_name("parts"), ast.Constant(index), ast.Load())
-                self._replace(call, ast.IfExp(_name("parts"), part, copy.copy(call)))
-                view.func = ast.Attribute(call, "reshape", ast.Load())
+                statement.value = ast.IfExp(_name("parts"), part, statement.value)
             self.found.append(Fusion("projections", names))
         for call in delayed:
             name, x_ = self._child(call), _argument(call)

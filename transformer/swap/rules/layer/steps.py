@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fusedformer.kernels.rope.normed import rms_norm_rope_qk
 from fusedformer.kernels.runtime.backend import autocast_dtype, expects_kernels
 from fusedformer.kernels.runtime.plans.cache import planned
-from fusedformer.kernels.runtime.torch_compat import own_children
+from fusedformer.kernels.runtime.torch_compat import direct_call, own_children, own_parameters
 from fusedformer.transformer.fused.linears import call_linear, joined_linear
 from fusedformer.transformer.fused.norm import Norm, norm_of
 from fusedformer.transformer.fused.residual import Residual, call_dropout, can_fuse
@@ -17,23 +17,33 @@ from fusedformer.transformer.modules import recompute
 from fusedformer.transformer.swap.reader.objects import is_linear
 from fusedformer.transformer.swap.reader.reading import MAX_RANK
 
-__all__ = ["add_norm", "call", "call_unless", "head_norms", "norm_rope", "project", "sparing"]
+__all__ = [
+    "add_norm",
+    "call",
+    "call_unless",
+    "direct",
+    "head_norms",
+    "norm_rope",
+    "project",
+    "sparing",
+]
 
 
-def _child(owner: nn.Module, name: str) -> Any:
-    """`getattr(owner, name)`, which for a child takes ten times as long."""
+def direct(owner: nn.Module, name: str) -> Any:
+    """What to call in place of `owner.name`."""
     child = own_children(owner).get(name)
-    return getattr(owner, name) if child is None or name in owner.__dict__ else child
+    return getattr(owner, name) if child is None or name in owner.__dict__ else direct_call(child)
 
 
 def call(owner: nn.Module, name: str, x: Any) -> Any:
     """`owner.name(x)`."""
-    child = _child(owner, name)
-    if type(x) is not Tensor:
-        return child(x)
-    if type(child) is nn.Linear or (recompute.is_offered(x) and is_linear(child)):
+    child = own_children(owner).get(name)
+    if child is None or name in owner.__dict__ or type(x) is not Tensor:
+        return getattr(owner, name)(x)
+    kind = type(child)
+    if kind is nn.Linear or (x.requires_grad and recompute.is_offered(x) and is_linear(child)):
         return call_linear(child, x)
-    return call_dropout(child, x) if type(child) is nn.Dropout else child(x)
+    return call_dropout(child, x) if kind is nn.Dropout else direct_call(child)(x)
 
 
 def call_unless(owner: nn.Module, name: str, x: Any, delayed: object) -> Any:
@@ -43,27 +53,41 @@ def call_unless(owner: nn.Module, name: str, x: Any, delayed: object) -> Any:
 
 def add_norm(owner: nn.Module, name: str, a: Any, b: Any) -> tuple[Any, Any]:
     """`(owner.name(a + b), a + b)`."""
-    norm = _child(owner, name)
+    norm = own_children(owner).get(name)
     is_plain = type(a) is Tensor is type(b) and expects_kernels(a) and a.dim() <= MAX_RANK
     # The sum has the strides of its terms, and the kernel's results are dense.
-    if is_plain and isinstance(norm, nn.Module) and a.is_contiguous() and b.is_contiguous():
+    is_dense = is_plain and a.is_contiguous() and b.is_contiguous()
+    if is_dense and norm is not None and name not in owner.__dict__:
         return Residual(a, b).normalize(norm)
     total = a + b
-    return norm(total), total
+    return getattr(owner, name)(total), total
 
 
-def project(owner: nn.Module, names: tuple[str, ...], x: Any) -> Any:
-    """Each layer's output, as slices of one product. None if they are to be called in turn."""
-    if type(x) is not Tensor or not expects_kernels(x) or x.is_nested:
-        return None
-    layers = [_child(owner, name) for name in names]
-    joined = joined_linear(x, layers)
-    # These slices may be modified in place. That is safe, because nobody else holds the whole.
-    return (
-        joined
-        if joined is None
-        else joined.unsafe_split_with_sizes([layer.out_features for layer in layers], -1)
+def project(owner: nn.Module, names: tuple[str, ...], x: Any, *shape: Any) -> Any:
+    """Each `layer(x).view(*shape).transpose(1, 2)`, from one product. None if that is not to be."""
+    match shape[0] if len(shape) == 1 else shape:
+        case (int(batch), int(length), int(count), int(head_dim)) if type(x) is Tensor:
+            if not expects_kernels(x) or x.is_nested or x.shape[:-1] != (batch, length):
+                return None
+        case _:
+            return None
+    layers: list[Any] = [*map(own_children(owner).get, names)]
+    joined = (
+        joined_linear(x, layers)
+        if head_dim > 0 and owner.__dict__.keys().isdisjoint(names)
+        else None
     )
+    if joined is None:
+        return None
+    heads = [own_parameters(layer)["weight"].size(0) // head_dim for layer in layers]
+    if sum(heads) * head_dim != joined.size(2) or not (count == -1 or set(heads) == {count}):
+        return None
+    # These slices may be modified in place. That is safe, because nobody else holds the whole.
+    joined = joined.view(batch, length, -1, head_dim)
+    if not joined.requires_grad:
+        return joined.transpose(1, 2).unsafe_split_with_sizes(heads, 1)
+    # This way round, the gradients are put together in the order that the product needs.
+    return [part.transpose(1, 2) for part in joined.unsafe_split_with_sizes(heads, 2)]
 
 
 def head_norms(owner: nn.Module, names: tuple[str, str]) -> tuple[Norm, Norm] | None:
