@@ -1,12 +1,16 @@
 """`ff.bench`: the benchmarks from Python."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+
+import torch
 
 from fusedformer.benchmarks.cases import suite as catalogue
 from fusedformer.benchmarks.core.device import current_device
 from fusedformer.benchmarks.core.records import BenchRun, CaseResult
+from fusedformer.benchmarks.model.state import generators_preserved
 from fusedformer.benchmarks.report import tables
 from fusedformer.benchmarks.report.document import plain_text
 from fusedformer.benchmarks.report.files import write_reports
@@ -39,6 +43,8 @@ class BenchReport:
     __repr__ = __str__
 
 
+@generators_preserved()
+@torch.enable_grad()
 def bench(
     *families: str,
     peers: Sequence[Peer] | Mapping[str, Peer] = (),
@@ -81,7 +87,9 @@ def bench(
     run.command = "ff.bench"
     path = session.destination(run, Path(output)) if output else None
     session.start(run, named, path)
-    list(session.carry_out(run, device, Limits(), named, path))
+    # The cases make their batches on the CPU. A needless `torch.device` would slow every call.
+    with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+        list(session.carry_out(run, device, Limits(), named, path))
     if path:
         write_reports(run, path)
     return BenchReport(run)

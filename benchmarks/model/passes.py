@@ -93,11 +93,13 @@ def with_backward(model: nn.Module, step: Call, backward: Backward | None = None
     return training_step
 
 
-def eagerly() -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
     """Run what `torch.compile` has wrapped as plain Python."""
-    if "torch._dynamo" not in sys.modules:  # Nothing is compiled, and the import takes seconds.
-        return contextlib.nullcontext()
-    return torch.compiler.set_stance("force_eager")
+    with contextlib.ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:  # Else nothing is compiled, and importing it is slow.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
 
 
 @contextlib.contextmanager

@@ -32,7 +32,7 @@ class State:
         with (
             _optimizers_idle(),
             _attributes_preserved(self._model),
-            _generators_preserved(),
+            generators_preserved(),
             gradients_set_aside(list(self._model.parameters())),
         ):
             try:
@@ -88,7 +88,7 @@ def _attributes_preserved(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _generators_preserved() -> Iterator[None]:
+def generators_preserved() -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     try:

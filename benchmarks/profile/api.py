@@ -89,7 +89,8 @@ def profile(
                 eager()
 
     result = Profile(
-        *steps[:2],
+        before=steps[0],
+        after=steps[1],
         swap=sides.report,
         routes=routing.by_module() if gpu else {},
         on_gpu=device.is_gpu,

@@ -61,7 +61,7 @@ class Profile:
         if before and after:
             lines.append(
                 f"Peak memory: {units.size(before)} before, {units.size(after)} after "
-                f"({after / before - 1:+.0%})."
+                f"({after / before - 1:+z.0%})."
             )
         return lines
 

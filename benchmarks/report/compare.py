@@ -74,8 +74,8 @@ def describe(before: BenchRun, after: BenchRun, found: list[Change]) -> list[Par
     )
     if not _measured(before, after):
         parts.append(
-            f"These are a {before.kind} and a {after.kind}. Times and memory are judged only "
-            "between two measurements on a GPU, so only the checks were compared."
+            "Times and memory are judged only between two measurements on a GPU, and these are not "
+            f"({before.kind}, {after.kind}), so only the checks were compared."
         )
     return [*parts, *[table] * bool(table.rows or table.notes), closing]
 

@@ -89,6 +89,15 @@ def test_a_peer_that_lacks_an_option_refuses_that_case(cli):
     assert "mine.py:rms_norm refused every case" in never_checked.output
 
 
+@anywhere
+def test_from_python_it_neither_minds_nor_changes_the_callers_state(where):
+    state = torch.get_rng_state()
+    with torch.no_grad(), torch.device(where):
+        report = ff.bench("dense-training", suite="quick")
+    assert report.ok, report
+    assert torch.equal(torch.get_rng_state(), state)
+
+
 def test_a_peer_is_told_what_to_return():
     def transposed(q, k, cos, sin):
         return q.transpose(1, 2), None
