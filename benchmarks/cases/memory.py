@@ -7,7 +7,7 @@ from fusedformer.benchmarks.core.spec import LIGER, Family
 
 _QWEN3: Options = {"model": "qwen3", "mode": "training", "layers": 16, "width": 2048, "heads": 16}
 _QWEN3 |= {"kv_heads": 8, "feed_forward": 6144, "vocabulary": 151936}
-_QWEN3 |= {"batch": 4, "length": 4096, "dtype": "bf16"}
+_QWEN3 |= {"batch": 4, "length": 4096, "dtype": "bf16", "loss": "fused"}
 _LONG_MISTRAL: Options = {"model": "mistral", "mode": "inference", "layers": 2, "width": 4096}
 _LONG_MISTRAL |= {"heads": 32, "feed_forward": 14336, "vocabulary": 32000}
 _LONG_MISTRAL |= {"batch": 1, "length": 65536, "window": 4096}

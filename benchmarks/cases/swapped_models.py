@@ -24,11 +24,12 @@ Forward = Callable[[Any], Tensor]
 """Runs a model on one batch, and returns its loss in training, else its logits."""
 
 STOCK = "stock"
-OPTIONAL = (*architectures.OPTIONAL, "inputs")
+OPTIONAL = (*architectures.OPTIONAL, "inputs", "loss")
 WORDS = {
     "model": (*architectures.CLASSES, *reference.WORDS["model"], "nn.Transformer"),
     "mode": ("inference", "training", "decoding"),
     "inputs": ("padded", "changing"),
+    "loss": ("fused",),
 }
 
 _DECODERS = architectures.PATCHED_BY_LIGER
@@ -75,7 +76,7 @@ def workload(case: Case, device: torch.device) -> Workload:
     if mode == "decoding" and model not in _DECODERS:
         raise ValueError(f"Expected one of {', '.join(_DECODERS)} for decoding, got {model}.")
     candidates = [
-        ours("", swapped, replaces=STOCK),
+        ours("", functools.partial(swapped, loss=case.word("loss") == "fused"), replaces=STOCK),
         Candidate(STOCK, lambda model: model),
     ]
     if model in architectures.PATCHED_BY_LIGER:
@@ -129,6 +130,8 @@ def _forward(case: Case, device: torch.device) -> Forward:
         inputs["attention_mask"] = (tokens != 0).long()
     if training:
         inputs["labels"] = tokens
+        if name in _DECODERS:
+            inputs["use_cache"] = False  # As Transformers' `Trainer` has it.
     elif name == "t5":
         inputs["decoder_input_ids"] = tokens
     elif name in _DECODERS:

@@ -197,7 +197,6 @@ _READERS: dict[str, Callable[[Arguments], Shape]] = {
     "rope_qk": _rope,
     "rms_norm_rope_qk": _normed_rope,
     "gated": _gate,
-    "gated_linear": _gate,
     "bias_relu_dropout": lambda call: ("bias-relu", _rows(call["x"])),
     "linear_cross_entropy": lambda call: _loss(call, "cross_entropy"),
     "linear_smoothed_kl": lambda call: _loss(call, "smoothed_kl"),

@@ -1,7 +1,6 @@
-"""The gate of a feed-forward block, `activation(gate) * up`, alone or with the projection after it.
+"""The gate of a feed-forward block, `activation(gate) * up`.
 
-The backward pass keeps only `gate` and `up`. It recomputes the activation, and for the projection's
-weight gradient the product, in the kernel that reads them anyway.
+The backward pass keeps only `gate` and `up`, and recomputes the activation.
 """
 
 from functools import partial
@@ -9,18 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from fusedformer.kernels.activation.gated_kernel import launch_gated
 from fusedformer.kernels.common.rowwise import empty_dense
 from fusedformer.kernels.reference import activation as reference
 from fusedformer.kernels.reference.activation import ACTIVATIONS
 from fusedformer.kernels.runtime.arguments import check_floating, check_operand, check_supported
-from fusedformer.kernels.runtime.backend import autocast_dtype, uses_kernels
+from fusedformer.kernels.runtime.backend import uses_kernels
 from fusedformer.kernels.runtime.op import differentiable, naive_gradients, opaque
 from fusedformer.kernels.runtime.plans.cache import planned
 
-__all__ = ["ACTIVATIONS", "gated", "gated_linear", "swiglu"]
+__all__ = ["ACTIVATIONS", "gated", "swiglu"]
 
 
 @planned
@@ -44,26 +42,6 @@ def gated(
     if not _runs_kernel(gate, up, activation):
         return reference.gated(gate, up, activation, gate_first=gate_first)
     return _gated_op(gate, up, activation, gate_first)
-
-
-@planned
-def gated_linear(
-    gate: Tensor,
-    up: Tensor | None,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    activation: str = "silu",
-    *,
-    gate_first: bool = True,
-) -> Tensor:
-    """Return `F.linear(gated(gate, up, ...), weight, bias)`, and do not keep the gate's product."""
-    # Only the weight's gradient needs the product.
-    if torch.is_grad_enabled() and weight.requires_grad and _runs_kernel(gate, up, activation):
-        if (lower := autocast_dtype(gate)) is not None:
-            weight, bias = weight.to(lower), None if bias is None else bias.to(lower)
-        if weight.dtype == _product_dtype(gate, up) and weight.ndim == 2:
-            return _gated_linear_op(gate, up, weight, bias, activation, gate_first)
-    return F.linear(gated(gate, up, activation, gate_first=gate_first), weight, bias)
 
 
 def _runs_kernel(gate: Tensor, up: Tensor | None, activation: str) -> bool:
@@ -102,25 +80,18 @@ def _product(gate: Tensor, up: Tensor | None, activation: str, gate_first: bool)
 
 
 def _empty_gradients(
-    grad_product: Tensor, gate: Tensor, up: Tensor | None, with_product: bool, *_: object
+    grad_product: Tensor, gate: Tensor, up: Tensor | None, *_: object
 ) -> list[Tensor]:
-    gradients = [empty_dense(x, x.dtype) for x in (gate, up) if x is not None]
-    return [*gradients, _empty_product(gate, up)] if with_product else gradients
+    return [empty_dense(x, x.dtype) for x in (gate, up) if x is not None]
 
 
 def _gradients(
-    grad_product: Tensor,
-    gate: Tensor,
-    up: Tensor | None,
-    with_product: bool,
-    activation: str,
-    gate_first: bool,
+    grad_product: Tensor, gate: Tensor, up: Tensor | None, activation: str, gate_first: bool
 ) -> list[Tensor]:
-    """The gradient of `gate`, that of `up` if there is one, and then perhaps the product."""
-    results = _empty_gradients(grad_product, gate, up, with_product)
-    gradients, product = (results[:-1], results[-1]) if with_product else (results, None)
-    launch_gated(gate, up, activation, gate_first, product, grad_product, gradients)
-    return results
+    """The gradient of `gate`, and that of `up` if there is one."""
+    gradients = _empty_gradients(grad_product, gate, up)
+    launch_gated(gate, up, activation, gate_first, None, grad_product, gradients)
+    return gradients
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -133,44 +104,9 @@ def _backward(ctx: Any, grad_product: Tensor) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled():
         formula = partial(reference.gated, activation=ctx.activation, gate_first=ctx.gate_first)
         return *naive_gradients(formula, (gate, up), [grad_product]), None, None
-    gradients = _gradients_op(grad_product, gate, up, False, ctx.activation, ctx.gate_first)
+    gradients = _gradients_op(grad_product, gate, up, ctx.activation, ctx.gate_first)
     return gradients[0], None if up is None else gradients[1], None, None
-
-
-def _empty_projection(gate: Tensor, up: Tensor | None, weight: Tensor, *_: object) -> Tensor:
-    return weight.new_empty((*gate.shape[:-1], weight.shape[0]))
-
-
-def _projection(
-    gate: Tensor,
-    up: Tensor | None,
-    weight: Tensor,
-    bias: Tensor | None,
-    activation: str,
-    gate_first: bool,
-) -> Tensor:
-    out = F.linear(_product(gate, up, activation, gate_first), weight, bias)
-    # A biased product is a view, which the caller could not modify in place.
-    return out if bias is None else out.detach()
-
-
-def _projection_backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-    gate, up, weight, _ = inputs = ctx.saved_tensors
-    if torch.is_grad_enabled():
-        options = {"activation": ctx.activation, "gate_first": ctx.gate_first}
-        formula = partial(reference.gated_linear, **options)
-        return *naive_gradients(formula, inputs, [grad_out]), None, None
-    rows = grad_out.reshape(-1, weight.shape[0])
-    *gradients, product = _gradients_op(
-        rows @ weight, gate, up, True, ctx.activation, ctx.gate_first
-    )
-    grad_weight = rows.t() @ product.view(-1, weight.shape[1])
-    grad_bias = rows.sum(0) if ctx.needs_input_grad[3] else None
-    return gradients[0], None if up is None else gradients[1], grad_weight, grad_bias, None, None
 
 
 _gradients_op = opaque("gated_backward", _gradients, _empty_gradients)
 _gated_op = differentiable("gated", _product, _empty_product, _save, _backward)
-_gated_linear_op = differentiable(
-    "gated_linear", _projection, _empty_projection, _save, _projection_backward
-)

@@ -29,7 +29,7 @@ def launch_gated(
     grad_product: Tensor | None = None,
     gradients: Sequence[Tensor] = (),
 ) -> None:
-    """Fill `product` if it is given and, from `grad_product`, the `gradients` of the inputs.
+    """Fill `product` or, from `grad_product`, the `gradients` of the inputs.
 
     Without `up`, `gate` holds both halves, and so does its gradient. The results are dense.
     """
@@ -79,7 +79,7 @@ def gated_activation(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """One tile of the product, of both gradients, or of all three."""
+    """One tile of the product, or of both gradients."""
     BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     rows = tile_rows(tl.program_id(0) // BLOCKS, ROWS)
     columns = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)[None, :]

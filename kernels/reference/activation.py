@@ -44,19 +44,6 @@ def gated(
     return ACTIVATIONS[activation](gate) * up
 
 
-def gated_linear(
-    gate: Tensor,
-    up: Tensor | None,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    activation: str = "silu",
-    *,
-    gate_first: bool = True,
-) -> Tensor:
-    """Return the projection of `gated`."""
-    return functional.linear(gated(gate, up, activation, gate_first=gate_first), weight, bias)
-
-
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """Return `silu(gate) * up`."""
     return gated(gate, up)

@@ -1,4 +1,4 @@
-"""The gate of a feed-forward block, alone and with the projection after it."""
+"""The gate of a feed-forward block."""
 
 from functools import partial
 
@@ -7,17 +7,16 @@ import torch
 from torch.nn import functional as F
 
 import fusedformer as ff
-from fusedformer.kernels.activation.gated import ACTIVATIONS, gated, gated_linear
+from fusedformer.kernels.activation.gated import ACTIVATIONS, gated
 from fusedformer.kernels.reference import activation as reference
 from tests.kernels.rows.support import DTYPES, check, leaf
 
 KERNEL = ["gated_activation"]
 
 
-def projected(device, merged, dtype=torch.float32):
-    halves = {"gate": (2, 3, 24)} if merged else {"gate": (2, 3, 12), "up": (2, 3, 12)}
-    shapes = {**halves, "weight": (5, 12), "bias": (5,)}
-    return {name: leaf(device, *shape, dtype=dtype) for name, shape in shapes.items()}
+def halves(device, merged):
+    shapes = {"gate": (2, 3, 24)} if merged else {"gate": (2, 3, 12), "up": (2, 3, 12)}
+    return {name: leaf(device, *shape) for name, shape in shapes.items()}
 
 
 def gradients(out, inputs, **options):
@@ -54,51 +53,21 @@ def test_the_halves_by_hand(launches):
     assert not launches
 
 
-@pytest.mark.parametrize("merged", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_projection_matches_the_oracle(device, poison, merged, dtype):
-    options = {"up": None, "activation": "gelu_tanh", "gate_first": False}
-    pair = partial(gated_linear, **options), partial(reference.gated_linear, **options)
-    check(*pair, projected(device, merged, dtype), None, KERNEL)
-
-
 def test_repeated_calls_with_changing_rows(device):
     """From the second call on these run from launch plans, which `launches` would switch off."""
     for rows in (3, 3, 3, 4, 9, 1, 9):
-        inputs = projected(device, merged=True) | {"gate": leaf(device, rows, 24)}
-        outs = gated_linear(**inputs, up=None), reference.gated_linear(**inputs, up=None)
+        inputs = {"gate": leaf(device, rows, 24)}
+        outs = gated(**inputs, up=None), reference.gated(**inputs, up=None)
         found, expected = ((out, *gradients(out, inputs)) for out in outs)
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
-def test_the_projection_does_not_keep_the_product(device, launches):
-    inputs = projected(device, merged=False)
-    out = gated_linear(**inputs)
-    assert [x.data_ptr() for x in out.grad_fn.saved_tensors] == [
-        x.data_ptr() for x in inputs.values()
-    ]
-    gradients(out, inputs)
-    assert [launch.name for launch in launches] == 2 * KERNEL
-
-
-@pytest.mark.usefixtures("triton_ran")
-@pytest.mark.parametrize("halves", [torch.bfloat16, torch.float32], ids=str)
-def test_the_projection_follows_autocast(device, halves):
-    inputs = projected(device, merged=True) | {"gate": leaf(device, 2, 3, 24, dtype=halves)}
-    with torch.autocast(device.type, torch.bfloat16):
-        out = gated_linear(**inputs, up=None)
-        expected = F.linear(gated(inputs["gate"]), inputs["weight"], inputs["bias"])
-    torch.testing.assert_close(
-        (out, *gradients(out, inputs)), (expected, *gradients(expected, inputs))
-    )
-
-
 @pytest.mark.usefixtures("triton_ran")
 @pytest.mark.parametrize("merged", [False, True])
-def test_the_projection_compiles_and_has_a_second_derivative(device, merged):
-    inputs, found = projected(device, merged), []
-    compiled = torch.compile(gated_linear, backend="aot_eager", fullgraph=True)
-    for function in (gated_linear, reference.gated_linear):
+def test_it_compiles_and_has_a_second_derivative(device, merged):
+    inputs, found = halves(device, merged), []
+    compiled = torch.compile(gated, backend="aot_eager", fullgraph=True)
+    for function in (gated, reference.gated):
         first = gradients(function(**{"up": None} | inputs), inputs, create_graph=True)
         found.append((first, gradients(first[0], inputs)))
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-3)

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import fusedformer as ff
 from fusedformer import interpret
 from fusedformer.kernels.activation.bias_relu import bias_relu_dropout
-from fusedformer.kernels.activation.gated import gated_linear
+from fusedformer.kernels.activation.gated import gated
 from fusedformer.kernels.offline.compiler import dry_run
 from fusedformer.kernels.rope.normed import rms_norm_rope_qk
 from tests.kernels.rows.support import LAYOUTS, lay_out, leaf
@@ -74,11 +74,7 @@ OPS = {
     "learned_rope": Op(lambda x, cos, sin: ff.rope(x, cos, sin), [(40, 4)] * 2, "rope"),
     "activation": Op(bias_relu_dropout, [VECTOR], "activation_forward"),
     "swiglu": Op(lambda x, up: ff.swiglu(x, up.expand(x.shape)), [VECTOR], "gated_activation"),
-    "gated_linear": Op(
-        lambda x, w, b: gated_linear(x, None, w, b, "gelu"),
-        [(5, WIDTH // 2), (5,)],
-        "gated_activation",
-    ),
+    "gated": Op(lambda x: gated(x, None, "gelu"), [], "gated_activation"),
     "cross_entropy": Op(
         lambda x, w, b: ff.linear_cross_entropy(x, w, labels(x), b, reduction="sum"),
         PROJECTION,

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 import fusedformer as ff
-from fusedformer.kernels.activation.gated import gated, gated_linear
+from fusedformer.kernels.activation.gated import gated
 from fusedformer.kernels.rope.normed import rms_norm_rope_qk
 
 
@@ -115,7 +115,6 @@ CALLS = {
     "normed rope": lambda d: rotation(rms_norm_rope_qk, d, d.vector(), d.vector()),
     "swiglu": lambda d: (ff.swiglu, d.rows(), d.rows()),
     "gated halves": lambda d: (partial(gated, activation="gelu"), d.rows()),
-    "gated_linear": lambda d: (gated_linear, d.rows(), d.rows(), d.floats(4, d.width), d.floats(4)),
     "bias_relu": lambda d: (partial(ff.bias_relu_dropout, dropout_p=0.2), d.rows(), d.vector()),
     "loss": loss,
     "smoothed loss": partial(loss, function=ff.linear_smoothed_kl, padding_idx=0, smoothing=0.1),

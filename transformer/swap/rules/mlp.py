@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer.kernels.activation.gated import gated, gated_linear
+from fusedformer.kernels.activation.gated import gated
 from fusedformer.kernels.runtime.fallback import report_route
 from fusedformer.kernels.runtime.plans.cache import planned
 from fusedformer.kernels.runtime.torch_compat import own_children, own_parameters
 from fusedformer.transformer.fused.guard import original_class
-from fusedformer.transformer.fused.linears import Linears, affine_of, call_linear, joined_linear
+from fusedformer.transformer.fused.linears import Linears, call_linear, joined_linear
 from fusedformer.transformer.fused.residual import Residual, can_fuse, dropout_rate
 from fusedformer.transformer.modules import recompute
 from fusedformer.transformer.swap.formula import FormulaRule
@@ -25,6 +25,10 @@ from fusedformer.transformer.swap.reader.objects import is_linear
 from fusedformer.transformer.swap.reader.reading import MAX_RANK, Reader
 from fusedformer.transformer.swap.report import LeftAlone
 
+# The quantised dtypes that a cast to the last layer's dtype spares. Empty if there is no cast.
+Casts = tuple[torch.dtype, ...]
+
+_CASTS: tuple[Casts, ...] = ((), (torch.int8,), (torch.int8, torch.uint8))
 _LINEARS = Linears()
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -51,10 +55,10 @@ def _dropped(x: Tensor, dropout: nn.Module | None) -> Tensor:
     return x if dropout is None else dropout(x)
 
 
-def _cast_as_t5(x: Tensor, layer: Any) -> Tensor:
+def _cast_as_t5(x: Tensor, layer: Any, spared: tuple[torch.dtype, ...]) -> Tensor:
     """T5 keeps its last layer in fp32 when the rest is fp16, and casts in between."""
     weight = layer.weight
-    if x.dtype != weight.dtype and weight.dtype != torch.int8:
+    if x.dtype != weight.dtype and all(weight.dtype != each for each in spared):
         return x.to(weight.dtype)
     return x
 
@@ -94,7 +98,7 @@ class ReluFeedForward(NamedTuple):
     second: nn.Module
     inside: nn.Module | None
     after: nn.Module | None
-    casts: bool
+    casts: Casts
 
     @property
     def label(self) -> str:
@@ -109,7 +113,7 @@ class ReluFeedForward(NamedTuple):
         return self._finish(_LINEARS.rectified(x, self.first, dropout_p))
 
     def _finish(self, hidden: Tensor) -> Tensor:
-        hidden = _cast_as_t5(hidden, self.second) if self.casts else hidden
+        hidden = _cast_as_t5(hidden, self.second, self.casts) if self.casts else hidden
         return _dropped(call_linear(self.second, hidden), self.after)
 
 
@@ -123,7 +127,7 @@ class GatedFeedForward(NamedTuple):
     gate_first: bool
     inside: nn.Module | None
     after: nn.Module | None
-    casts: bool
+    casts: Casts
     widens: bool = False
 
     @property
@@ -136,23 +140,17 @@ class GatedFeedForward(NamedTuple):
 
     def fused(self, x: Tensor) -> Tensor:
         _check_rank(x)
-        gate_layer, up_layer, down, activation, gate_first, inside, after, casts, _ = self
+        gate_layer, up_layer, _, activation, gate_first, _, _, _, _ = self
         gate = up = None
         if up_layer is not None and gate_layer.out_features == up_layer.out_features:
             gate = joined_linear(x, (gate_layer, up_layer))
         if gate is None:
             gate = call_linear(gate_layer, x)
             up = None if up_layer is None else call_linear(up_layer, x)
-        is_large = gate.requires_grad and recompute.is_large(gate)
-        affine = affine_of(down) if is_large and not casts else None
-        if affine and not (inside is not None and dropout_rate(inside)) and _kernel_takes(gate, up):
-            # Its backward pass forms the product again in the kernel that reads gate and up anyway.
-            out = gated_linear(gate, up, *affine, activation, gate_first=gate_first)
-            return _dropped(out, after)
         product = _gated(gate, up, activation, gate_first)
         if product is None:
             product = self._product(gate, up)
-        elif is_large:
+        elif product.requires_grad and recompute.is_large(product):
             remake = functools.partial(gated, activation=activation, gate_first=gate_first)
             halves = [gate] if up is None else [gate, up]
             recompute.offer([product], lambda *again: [remake(*again)], halves, [])
@@ -169,17 +167,17 @@ class GatedFeedForward(NamedTuple):
     def _finish(self, product: Tensor) -> Tensor:
         _, _, down, _, _, inside, after, casts, _ = self
         product = product if inside is None else inside(product)
-        out = call_linear(down, _cast_as_t5(product, down) if casts else product)
+        out = call_linear(down, _cast_as_t5(product, down, casts) if casts else product)
         return out if after is None else after(out)
-
-
-def _kernel_takes(gate: Tensor, up: Tensor | None) -> bool:
-    return can_fuse(gate, up) and (up is None or (gate.dtype, gate.shape) == (up.dtype, up.shape))
 
 
 @planned
 def _gated(gate: Tensor, up: Tensor | None, activation: str, gate_first: bool) -> Tensor | None:
-    return gated(gate, up, activation, gate_first=gate_first) if _kernel_takes(gate, up) else None
+    """None unless the kernel takes these. The plan makes the checks free."""
+    are_alike = up is None or (gate.dtype, gate.shape) == (up.dtype, up.shape)
+    if not (can_fuse(gate, up) and are_alike):
+        return None
+    return gated(gate, up, activation, gate_first=gate_first)
 
 
 class FeedForwardRule(FormulaRule):
@@ -224,7 +222,7 @@ def _feed_forwards(reader: Reader) -> Iterator[Any]:
     *widening, last = reader.called_of(is_linear) or [None]
     dropouts = [*reader.called_of(_is_dropout), None]
     places = [(inside, after) for inside in dropouts for after in dropouts]
-    casts = (False, True) if reader.tensors else (False,)
+    casts = _CASTS if reader.tensors else _CASTS[:1]
     for (inside, after), cast, activation in itertools.product(places, casts, _ACTIVATIONS):
         if len(widening) == 2:
             for gate, up in itertools.permutations(widening):

@@ -20,6 +20,12 @@ class Meta(nn.Module):
         return self.w2(F.silu(self.w1(x)) * self.w3(x))
 
 
+class Widened(Meta):
+    def forward(self, x):
+        gate = self.w1(x)
+        return self.w2((F.silu(gate.float()) * self.w3(x).float()).to(gate.dtype))
+
+
 def from_transformers(family, name, **options):
     pytest.importorskip("transformers")
     home = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
@@ -34,6 +40,7 @@ def from_timm(name, **options):
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
 NETWORKS = {
     "w2(silu(w1) * w3)": Meta,
+    "in fp32": Widened,
     "Gemma": lambda: from_transformers("gemma", "GemmaMLP", **SIZES),
     "Phi-3": lambda: from_transformers("phi3", "Phi3MLP", **SIZES),
     "GLM": lambda: from_transformers("glm", "GlmMLP", **SIZES),
