@@ -11,7 +11,7 @@ if not Path(__file__).with_name("kernels").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 from fusedformer.kernels.activation.bias_relu import bias_relu_dropout
-from fusedformer.kernels.activation.gated import swiglu
+from fusedformer.kernels.activation.gated import gated, swiglu
 from fusedformer.kernels.attention.api import (
     attention,
     attention_with_lse,
@@ -24,6 +24,7 @@ from fusedformer.kernels.loss.api import linear_cross_entropy, linear_smoothed_k
 from fusedformer.kernels.norm.api import add_norm, layer_norm, rms_norm
 from fusedformer.kernels.offline import interpret
 from fusedformer.kernels.rope.api import rope, rope_qk
+from fusedformer.kernels.rope.normed import rms_norm_rope_qk
 from fusedformer.kernels.rope.tables import RopeTables
 from fusedformer.kernels.runtime.fallback import FallbackWarning
 from fusedformer.transformer.modules.multihead import MultiheadAttention
@@ -47,6 +48,7 @@ __all__ = [
     "bench",
     "bias_relu_dropout",
     "check",
+    "gated",
     "interpret",
     "layer_norm",
     "linear_cross_entropy",
@@ -55,6 +57,7 @@ __all__ = [
     "profile",
     "register",
     "rms_norm",
+    "rms_norm_rope_qk",
     "rope",
     "rope_qk",
     "scaled_dot_product_attention",

@@ -127,6 +127,12 @@ def python_elsewhere(script, folder, **environment):
     return subprocess.run(command, capture_output=True, check=False, **options)
 
 
+def test_a_lazy_conjugate_keeps_its_sign():
+    x = torch.randn(5, dtype=torch.complex64)
+    on_gpu = x.cuda()
+    torch.testing.assert_close((on_gpu * on_gpu.conj()).cpu(), x * x.conj())
+
+
 def test_a_child_process_has_the_device_the_checkout_and_the_capture_rules(tmp_path):
     script = """
 import torch, fusedformer

@@ -172,7 +172,8 @@ def _on_cpu(x):
             storage.data_ptr(), cpu, storage.nbytes()
         )
         empty = torch.empty(0, dtype=x.dtype, device=cpu)
-        return empty.set_(alias, x.storage_offset(), x.shape, x.stride())
+        twin = empty.set_(alias, x.storage_offset(), x.shape, x.stride())
+        return twin.conj() if x.is_conj() else twin
     if isinstance(x, torch.device) and x.type == "cuda":
         return torch.device("cpu")
     return None if isinstance(x, torch.Generator) else x
