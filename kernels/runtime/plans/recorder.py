@@ -27,6 +27,7 @@ _FIXED = {
     "get_device",
 }
 _ABOUT_LAYOUT = {"shape", "size", "stride", "numel", "is_contiguous", "data_ptr", "storage_offset"}
+_AXIS_AT = {"unbind": 1, "chunk": 2, "split": 2}
 _ON_SIZES = {"sym_max": max, "sym_min": min}
 # These may return their input.
 _CONVERSIONS = {"contiguous", "to", "flatten", "float", "long", "int"}
@@ -111,6 +112,9 @@ class Recorder(TorchFunctionMode):
         """Run `func`, and make that a step."""
         name = _name_of(func)
         effect = _effect_of(name, args)
+        if name in _AXIS_AT:  # The number of results follows from the length of that axis.
+            axis = kwargs.get("dim", (*args, 0, 0)[_AXIS_AT[name]])
+            int(self.values.variable(args[0]).vector("shape", args[0].shape)[axis])
         with _recording_with(None):
             self.in_step = True
             result = func(*concrete(args), **{key: concrete(v) for key, v in kwargs.items()})

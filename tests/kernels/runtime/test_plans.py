@@ -77,6 +77,14 @@ def test_decoding_is_not_slowed_by_the_sizes_of_its_prompts():
     assert ["shape" in plan.__doc__ for plan in plans] == [False, True]
 
 
+@pytest.mark.parametrize("cut", [torch.unbind, lambda x: x.split(2), lambda x: x.chunk(4, dim=0)])
+def test_the_number_of_pieces_may_change(cut):
+    op, _ = counted(cut)
+    for rows in (2, 3, 4, 5, 6, 3):
+        x = torch.randn(rows, 2)
+        torch.testing.assert_close(op(x), cut(x))
+
+
 def test_a_guard_that_fails_wastes_no_work():
     done = []
     work = one_step(lambda x: done.append(0) or x + 1)
