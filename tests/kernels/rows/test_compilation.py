@@ -33,7 +33,9 @@ def assert_all_fit(architecture, run):
     return binaries
 
 
-@pytest.mark.parametrize("label", ROWS)
+@pytest.mark.parametrize(
+    "label", [pytest.param(x, marks=pytest.mark.slow if i % 4 else ()) for i, x in enumerate(ROWS)]
+)
 def test_main_configurations_on_hopper(label):
     for binary in assert_all_fit(90, ROWS[label]):
         assert binary.spilled_bytes == 0, binary

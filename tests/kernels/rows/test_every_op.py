@@ -233,8 +233,11 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@every_op
-def test_one_graph_serves_every_length(device, fresh_compiler, op):
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n == "add_norm" else pytest.mark.slow) for n in OPS]
+)
+def test_one_graph_serves_every_length(device, fresh_compiler, name):
+    op = OPS[name]
     compiled = torch.compile(op.call, backend="aot_eager", fullgraph=True, dynamic=True)
     for length, stance in ((9, "default"), (17, "fail_on_recompile")):
         x, *parameters = op.operands(device, (2, length, 3))
@@ -258,6 +261,7 @@ def test_compiled_under_autocast(device, fresh_compiler, launches):
     close(found, results(block, operands))
 
 
+@pytest.mark.slow
 def test_the_pytorch_path_compiles_too(fresh_compiler):
     def chain(x, weight, bias):
         x = rope_qk(add_norm(x, weight[0], weight[1], weight[2]))
@@ -300,7 +304,8 @@ class Calls(TorchDispatchMode):
 def test_opcheck(device, monkeypatch, op):
     x, *parameters = op.operands(device)
     with monkeypatch.context() as patch, Calls() as calls:
-        patch.setattr("fusedformer.kernels.runtime.op.is_traced", lambda *_: True)
+        for module in ("runtime.op", "loss.autograd"):
+            patch.setattr(f"fusedformer.kernels.{module}.is_traced", lambda *_: True)
         results(op.call, [lay_out(x.detach(), "packed").requires_grad_(), *parameters])
     assert calls.seen
     for function, args in calls.seen.items():
