@@ -19,7 +19,7 @@ from fusedformer.benchmarks.core.device import current_device
 from fusedformer.benchmarks.core.records import Case, Stage
 from fusedformer.benchmarks.core.spec import OURS, Family
 
-EFFORT = timing.Effort(sample_seconds=0.002, least=12, most=40, seconds=0.15)
+EFFORT = timing.Effort(sample_seconds=0.002, least=20, most=60, seconds=0.15)
 # Enough calls to meet each length, and to record a plan for each class of them.
 WARM_UP = {"fixed": 3, "changing": 70}
 COLUMNS = [(stage, shapes) for stage in ("forward", "training") for shapes in WARM_UP]

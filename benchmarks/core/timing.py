@@ -48,7 +48,7 @@ LEAST_EFFORT = Effort(sample_seconds=0.0, least=2, most=2)
 
 def wall_timer(device: Device, step: Call, rotation: int, effort: Effort) -> Timer:
     """Eager calls back to back, with one synchronisation after the last."""
-    calls = _calls(device, step, rotation, effort)
+    calls = _calls(device.wall_seconds, step, rotation, effort)
     loop = repeated(step, calls)
     return lambda: device.wall_seconds(loop) / calls
 
@@ -57,7 +57,7 @@ def device_timer(
     device: Device, step: Call, rotation: int, effort: Effort, *, capture: bool = True
 ) -> Timer:
     """Replays of one graph that goes through every set of inputs."""
-    calls = _calls(device, step, rotation, effort, _MOST_CAPTURED_CALLS)
+    calls = _calls(device.wall_seconds, step, rotation, effort, _MOST_CAPTURED_CALLS)
     loop = device.capture(repeated(step, calls)) if capture else repeated(step, calls)
     loop()  # The first replay uploads the graph.
     replays = max(1, round(effort.sample_seconds / device.device_seconds(loop)))
@@ -66,7 +66,7 @@ def device_timer(
 
 def host_timer(device: Device, step: Call, rotation: int, effort: Effort) -> Timer:
     """Of many short loops, the best has met no compiler, no collector and no other process."""
-    calls = _calls(device, step, rotation, effort, _MOST_QUEUED_CALLS)
+    calls = _calls(device.host_seconds, step, rotation, effort, _MOST_QUEUED_CALLS)
     loop = repeated(step, calls)
     return lambda: device.host_seconds(loop) / calls
 
@@ -148,7 +148,9 @@ def measure_ceilings(device: Device, effort: Effort) -> Ceilings:
     )
 
 
-def _calls(device: Device, step: Call, rotation: int, effort: Effort, most: int = 1000) -> int:
+def _calls(
+    clock: Callable[[Call], float], step: Call, rotation: int, effort: Effort, most: int = 1000
+) -> int:
     """Whole turns of the rotation that fill about one sample."""
-    turn = device.wall_seconds(repeated(step, rotation))
+    turn = clock(repeated(step, rotation))
     return rotation * max(1, min(round(effort.sample_seconds / turn), most // rotation))
