@@ -18,7 +18,11 @@ from fusedformer.kernels.attention.naive import naive
 from fusedformer.kernels.attention.problem import DIFFERENTIABLE, Problem
 from fusedformer.kernels.reference.rope import rope
 from fusedformer.kernels.runtime.op import naive_gradients
-from fusedformer.kernels.runtime.torch_compat import in_forward_ad, in_functorch_transform
+from fusedformer.kernels.runtime.torch_compat import (
+    in_forward_ad,
+    in_functorch_transform,
+    in_jit_trace,
+)
 
 Result = tuple[Tensor, Tensor | None]
 
@@ -44,18 +48,18 @@ def attend(p: Problem, with_lse: bool) -> Result:
 def _has_values(tensor: Tensor) -> bool:
     """Whether the host may read `tensor`."""
     plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
-    return plain and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
+    return plain and not torch.compiler.is_compiling() and not in_jit_trace()
 
 
 def _trains(p: Problem) -> bool:
-    inputs = p[:DIFFERENTIABLE]
+    inputs: tuple[Any, ...] = p[:DIFFERENTIABLE]
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
 
 
 def _padded(p: Problem, with_lse: bool) -> Result:
     p = _simplified(_rotated(p))
     fuses = not with_lse and _fuses(p)
-    solve: Callable[[Problem], Any] = _fused if fuses else partial(naive, with_lse=with_lse)
+    solve: Callable[[Problem], Result] = _fused if fuses else partial(naive, with_lse=with_lse)
     fitting = _rows_that_fit(p, fuses)
     if fitting is None:
         return solve(p)
@@ -65,7 +69,7 @@ def _padded(p: Problem, with_lse: bool) -> Result:
     if _trains(p) and fitting < p.q.shape[2]:
         solve = partial(checkpoint, solve, use_reentrant=False)
     pieces = enumerate(p.q.split(rows, dim=2))
-    results = [solve(_chunk(p, q, index * rows)) for index, q in pieces]
+    results: list[Any] = [solve(_chunk(p, q, index * rows)) for index, q in pieces]
     out = torch.cat([out for out, _ in results], dim=2)
     return out, torch.cat([lse for _, lse in results], dim=2) if with_lse else None
 
@@ -195,7 +199,7 @@ class _WithSecondDerivative(torch.autograd.Function):
         pairs = zip(ctx.saved_tensors, ctx.settings, strict=True)
         fields = [setting if tensor is None else tensor for tensor, setting in pairs]
 
-        def formula(*qkv: Tensor) -> Tensor:
+        def formula(*qkv: Any) -> Tensor:
             return naive(Problem(*qkv, *fields[3:]), with_lse=False)[0]
 
         return None, *naive_gradients(formula, fields[:3], [gradient]), *nothing[3:]

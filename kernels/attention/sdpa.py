@@ -1,6 +1,7 @@
 """A drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
 
 import math
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -71,7 +72,8 @@ def _sdpa(
     if _is_causal_bias(mask) and F.scaled_dot_product_attention is not builtin_sdpa():
         # It acts only for the function of that name, and would be read as a tensor by any other.
         arguments = (q, k, v, mask, dropout_p, causal, scale, enable_gqa)
-        return cast(Any, mask).__torch_function__(F.scaled_dot_product_attention, (), arguments)
+        handle: Callable[..., Tensor] = cast(Any, mask).__torch_function__
+        return handle(F.scaled_dot_product_attention, (), arguments)
     # Not the name in `torch.nn.functional`, under which this very function may be installed.
     return builtin_sdpa()(q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=enable_gqa)
 

@@ -33,7 +33,7 @@ class Operand(NamedTuple):
     target: Strided  # The output, or in the backward pass the gradient of `x`.
     weight: tl.tensor
     length: int
-    count: int  # Of rows.
+    rows: int
     HEADS: tl.constexpr  # Last, or Triton 3.6 forgets which strides above are 1.
 
 
@@ -74,7 +74,7 @@ def launch_forward(
     q, k = _operands(inputs, outputs, weights)
     launch(
         norm_rope_forward,
-        (ceil_div(q.count, tiles.rows) + ceil_div(k.count, tiles.rows),),
+        (ceil_div(q.rows, tiles.rows) + ceil_div(k.rows, tiles.rows),),
         device,
         *(q, k, angles, eps),
         OFFSET=offset,
@@ -99,7 +99,7 @@ def launch_backward(
     gradients = [torch.empty_like(x) for x in inputs]
     totals = [weight.new_empty(dim) for weight in weights]
     q, k = _operands(inputs, gradients, weights)
-    programs = row_programs(device, max(q.count, k.count), tiles, 1)
+    programs = row_programs(device, max(q.rows, k.rows), tiles, 1)
     partials = [partial_sums(total, programs) for total in totals]
     launch(
         norm_rope_backward,
@@ -119,7 +119,7 @@ def norm_rope_forward(
     q: Operand, k: Operand, angles: Angles, eps: float, OFFSET: tl.constexpr, ROWS: tl.constexpr
 ) -> None:
     """The first programs take a tile of `q` each, and the others one of `k`."""
-    tile, q_tiles = tl.program_id(0), (q.count + ROWS - 1) // ROWS
+    tile, q_tiles = tl.program_id(0), (q.rows + ROWS - 1) // ROWS
     if tile < q_tiles:
         _forward_tile(q, tile, angles, eps, OFFSET, ROWS)
     else:
@@ -175,7 +175,7 @@ def _backward_tiles(
     """With `dy` turned back and `g = dy * gain`: `dx = (g - xhat * mean(g * xhat)) * scale`."""
     first_gain, second_gain = _gains(operand, angles, OFFSET, ROWS)
     first_sum, second_sum = tl.zeros_like(first_gain), tl.zeros_like(second_gain)
-    for tile in range(tl.program_id(0), (operand.count + ROWS - 1) // ROWS, tl.num_programs(0)):
+    for tile in range(tl.program_id(0), (operand.rows + ROWS - 1) // ROWS, tl.num_programs(0)):
         rows = _rows(operand, tile, ROWS)
         first, second, scale = _normalized(operand, rows, angles, eps)
         first_g, second_g = _load(incoming, rows, angles)
@@ -199,7 +199,7 @@ def _backward_tiles(
 def _rows(operand: Operand, tile: tl.tensor, ROWS: tl.constexpr) -> Rows:
     index = tile * ROWS + tl.arange(0, ROWS)
     token = index // operand.HEADS
-    valid = index < operand.count
+    valid = index < operand.rows
     return Rows(token // operand.length, index % operand.HEADS, token % operand.length, valid)
 
 

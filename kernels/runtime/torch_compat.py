@@ -89,7 +89,8 @@ def intercept_operators(
             names = (argument.name for argument in operator._schema.arguments)
             return run(operator, dict(zip(names, args, strict=False)) | (kwargs or {}))
 
-    return Intercept()
+    mode: Callable[[], contextlib.AbstractContextManager[Any]] = Intercept
+    return mode()
 
 
 def aliased_arguments(operator: Any) -> set[str]:
@@ -137,7 +138,8 @@ def raw_stream_getter() -> Callable[[int], int]:
 
 def cuda_allocator() -> Callable[..., Tensor]:
     """`empty_strided(shape, strides, dtype)` on the current device, without the dispatcher."""
-    return torch._C._dynamo.guards._empty_strided_cuda
+    allocate: Callable[..., Tensor] = cast(Any, torch._C._dynamo.guards)._empty_strided_cuda
+    return allocate
 
 
 def bare_function(
@@ -212,7 +214,7 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
 
 def nested_sizes(nested: Tensor) -> Tensor:
     """The shape of each sample of a strided nested tensor, as the rows of a CPU tensor."""
-    return cast(Tensor, nested._nested_tensor_size())
+    return nested._nested_tensor_size()
 
 
 def nested_view(buffer: Tensor, like: Tensor) -> Tensor:

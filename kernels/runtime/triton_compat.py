@@ -28,6 +28,7 @@ def raw_launcher(compiled: Any) -> RawLauncher | None:
         return None
     kernel = (compiled.function, launcher.launch_cooperative_grid, launcher.launch_pdl)
     scratch, hooks = (None, None), (None, None, None)
+    settings: tuple[Any, ...]
     if release == ("3", "6"):
         settings = (*kernel, *scratch, compiled.packed_metadata, *hooks)
         return RawLauncher(compiled, launcher.launch, settings, takes_one_tuple=False)

@@ -31,7 +31,7 @@ def current_settings() -> Hashable:
 
 def spelled_out(bound: inspect.BoundArguments) -> dict[str, Any]:
     """Each argument by its source: a name, or the likes of `args[3]` and `options['mask']`."""
-    arguments = {}
+    arguments: dict[str, Any] = {}
     for name, value in bound.arguments.items():
         kind = bound.signature.parameters[name].kind
         if kind is inspect.Parameter.VAR_POSITIONAL:

@@ -80,7 +80,7 @@ class Size(torch.SymInt):
         return Size(self.script, f"(-{self.source})", -self.value, self.late)
 
     def __bool__(self) -> bool:
-        return self != 0
+        return bool(self != 0)
 
     def __repr__(self) -> str:
         return repr(self.pin())
