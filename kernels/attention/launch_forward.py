@@ -88,6 +88,9 @@ def _launch(
             stats.lse.new_empty((*slots, 2)),
             stats.lse.new_empty((*slots, padded_width(call.value_dim))),
         )
+    if call.problem.block_table is not None:
+        # Triton gives half of the pipeline's depth to the page indices.
+        tiles = tiles._replace(stages=2 * tiles.stages - 1)
     q, k, v, _ = operands_of(call)
     results = (operand(out), stats, partials)
     call.launch(

@@ -5,7 +5,7 @@ from typing import NamedTuple, cast
 import torch
 
 from fusedformer.kernels.attention.device.matmul import Parts
-from fusedformer.kernels.attention.device.seqlen import PageTable, SeqlenInfo, pages_of
+from fusedformer.kernels.attention.device.seqlen import PageTable, SeqlenInfo, page_at
 from fusedformer.kernels.common.strided import broadcast_strides
 from fusedformer.kernels.rope.rotation import Angles, rotate_tile
 from fusedformer.kernels.runtime.language import tl, triton
@@ -77,11 +77,14 @@ def _paged_tile(
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """Pointers to the keys `first + lanes` in a cache of `[page, head, key, dim]`."""
-    entry = pages_of(table, sequence.sample, sequence.k_stored) + first // table.PAGE_SIZE
     if lanes.shape[0] <= table.PAGE_SIZE:
-        pointers = _tile(t, tl.load(entry), head, first % table.PAGE_SIZE, lanes, WIDTH)
+        page = page_at(table, sequence, first)
+        pointers = _tile(t, page, head, first % table.PAGE_SIZE, lanes, WIDTH)
     else:
-        pages = tl.load(entry + lanes // table.PAGE_SIZE, first + lanes < sequence.k_len, 0)
+        # Loaded as a vector, the page indices would keep the tile's load out of the pipeline.
+        pages = tl.zeros(lanes.shape, tl.int32)
+        for start in tl.static_range(0, lanes.shape[0], table.PAGE_SIZE):
+            pages = tl.where(lanes >= start, page_at(table, sequence, first + start), pages)
         pointers = _tile(t, 0, head, 0, lanes % table.PAGE_SIZE, WIDTH)
         pointers += (tl.cast(pages, tl.int64) * t.batch * t.unit)[:, None]
     return pointers

@@ -58,19 +58,27 @@ def _bounds(cu_seqlens: tl.tensor, sample: tl.tensor, rows: int) -> tuple[tl.ten
 
 
 @triton.jit
-def pages_of(table: PageTable, sample: tl.tensor, k_rows: int) -> tl.tensor:
+def _pages_of(table: PageTable, sample: tl.tensor, k_rows: int) -> tl.tensor:
     """A pointer to the row of `sample`."""
     return table.ptr + tl.cast(sample, tl.int64) * (k_rows // table.PAGE_SIZE)
 
 
 @triton.jit
+def page_at(table: PageTable, sequence: SeqlenInfo, key: tl.tensor) -> tl.tensor:
+    """The page of one `key`. Page 0 stands in past the sequence's end, and for a stray index."""
+    entry = _pages_of(table, sequence.sample, sequence.k_stored) + key // table.PAGE_SIZE
+    page = tl.load(entry, key < sequence.k_len, 0)
+    return tl.where((page >= 0) & (page < table.pages), page, 0).to(tl.int32)
+
+
+@triton.jit
 def _pages_exist(table: PageTable, sample: tl.tensor, k_len: tl.tensor, k_rows: int) -> tl.tensor:
-    """Whether the pages in use all lie in the cache, which spares the loop over keys any check."""
+    """Whether the pages in use all lie in the cache."""
     used = tl.cdiv(k_len, table.PAGE_SIZE)
     strays = tl.zeros([_PAGES_AT_ONCE], tl.int32)
     for first in range(0, used, _PAGES_AT_ONCE):
         entries = first + tl.arange(0, _PAGES_AT_ONCE)
-        pages = tl.load(pages_of(table, sample, k_rows) + entries, entries < used, 0)
+        pages = tl.load(_pages_of(table, sample, k_rows) + entries, entries < used, 0)
         strays |= ((entries < used) & ((pages < 0) | (pages >= table.pages))).to(tl.int32)
     return tl.max(strays) == 0
 
@@ -99,8 +107,10 @@ def locate(
         fault = tl.where(possible, fault, float("nan"))
     if batch.page_table is not None:
         possible = _pages_exist(batch.page_table, sample, k_len, k_rows)
-        k_len = tl.where(possible, k_len, 0)
         fault = tl.where(possible, fault, float("nan"))
+        # `page_at` needs a page to fall back on. Were `k_len` to depend on the loop above, Triton
+        # 3.8 would lose the alignment of every tile, and load it element by element.
+        k_len = tl.where(batch.page_table.pages > 0, k_len, 0)
     if batch.BOTTOM_RIGHT:
         offset = k_len - q_len
     if batch.offsets is not None:

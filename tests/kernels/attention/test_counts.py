@@ -3,7 +3,9 @@
 import functools
 
 import pytest
+import torch
 
+import fusedformer as ff
 from fusedformer.benchmarks.cases.configurations import ATTENTION
 from fusedformer.kernels.offline.compiler import compile_launch, dry_run
 
@@ -59,6 +61,29 @@ def test_two_programs_share_a_multiprocessor_at_head_dim_64(kernel):
 def test_an_unmasked_tile_selects_nothing():
     unmasked = binary_of(90, "causal bf16 d64", "attention_forward").matrix_loops[0]
     assert unmasked.count("FSEL") <= 2  # One for each row, none for a score.
+
+
+@pytest.mark.parametrize(
+    ("queries", "page_size", "count"),
+    [
+        (1, 16, 56),
+        pytest.param(1, 128, 41, marks=pytest.mark.slow),
+        pytest.param(512, 16, 14, marks=pytest.mark.slow),
+    ],
+)
+def test_pages_are_loaded_through_the_pipeline(queries, page_size, count):
+    def empty(*shape, dtype=torch.int32):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    q = empty(40 * queries, 32, 128, dtype=torch.bfloat16)
+    cache = empty(64, page_size, 8, 128, dtype=torch.bfloat16)
+    options = {"block_table": empty(40, 4096 // page_size), "kv_lengths": empty(40)}
+    options |= {"causal": True, "align": "bottom_right"}
+    with dry_run(90) as launches:
+        ff.varlen_attention(q, cache, cache, empty(41), None, queries, 4096, **options)
+    unmasked, masked = compile_launch(launches[0], 90).matrix_loops
+    assert unmasked.instructions_per_score <= 1.04 * count
+    assert all(loop.count("LDGSTS") >= 16 and not loop.count("LDG.") for loop in (unmasked, masked))
 
 
 @pytest.mark.slow

@@ -119,6 +119,12 @@ def test_a_page_out_of_range_gives_nan_for_its_sample(device, triton_ran, q_len,
     assert out[0].isfinite().all() and out[1].isnan().all()
 
 
+def test_a_cache_without_pages_gives_nan(device, triton_ran):
+    cache, table = torch.zeros(0, 1, 16, 16, device=device), torch.zeros(1, 1, device=device).int()
+    out = ff.attention(torch.ones(1, 1, 1, 16, device=device), cache, cache, block_table=table)
+    assert out.isnan().all()
+
+
 def test_compiled(device, triton_ran):
     inputs, paged, options = padded_case(device, 1, [40, 33], 16)
     torch.compiler.reset()
