@@ -52,14 +52,14 @@ def check(
         # A head that is fused with its loss never makes the logits.
         has_output = any(key.kind == "output" for key in after)
         gone = [key for key in before if key.kind == "output" and key not in after]
-        unmade = gone if sides.losses and has_output else []
+        unmade = gone if sides.fuses_loss and has_output else []
         compared = [key for key in before | after if key not in unmade]
         verdicts = Comparison(before, after, exact, dtype).verdicts(compared, runs.redrawn(dtype))
         same = all(verdict.passed for verdict in verdicts.values())
         culprit = None if same else _first_difference(runs, dtype, sides.report.swapped)
 
     if gone:
-        cause = "With the loss fused" if sides.losses else "After swap"
+        cause = "With the loss fused" if sides.fuses_loss else "After swap"
         notes.append(f"{cause}, the step no longer returns {', '.join(key.name for key in gone)}.")
     if runs.interpreted:
         notes.append(INTERPRETED)

@@ -11,7 +11,6 @@ from torch import nn
 from fusedformer.benchmarks.check.operators import dropout_off, dtypes_used, in_float64
 from fusedformer.benchmarks.check.recording import Results, record
 from fusedformer.benchmarks.core.device import Call
-from fusedformer.benchmarks.model.interpreter import interpreting
 from fusedformer.benchmarks.model.passes import Backward, eagerly
 from fusedformer.benchmarks.model.sides import Sides, gpu_of
 from fusedformer.benchmarks.model.state import State, widen_to_float64
@@ -44,8 +43,7 @@ class Runs:
     def swapped(
         self, observer: contextlib.AbstractContextManager[object], inside: bool = False
     ) -> Results:
-        interpreter = interpreting(self.interpreted)
-        with self._on_side(self._sides.after), interpreter, observer:
+        with self._on_side(self._sides.after), interpret(self.interpreted), observer:
             return self._record(inside)
 
     def exact(self, inside: bool = False) -> Results:

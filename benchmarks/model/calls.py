@@ -13,11 +13,14 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fusedformer.kernels.runtime.torch_compat import module_call_code
+from fusedformer.kernels.runtime.torch_compat import in_backward, module_call_code
 
 
 class ModuleCall(NamedTuple):
-    """One call of a submodule, which goes by its name in `named_modules()`."""
+    """One call of a submodule, which goes by its name in `named_modules()`.
+
+    A direct call of `forward` comes without its arguments.
+    """
 
     name: str
     args: tuple[object, ...]
@@ -28,38 +31,26 @@ OnReturn = Callable[[object], object]
 
 
 @contextlib.contextmanager
-def watch_calls(
-    model: nn.Module, on_call: Callable[[ModuleCall], OnReturn | None]
-) -> Iterator[None]:
+def watch_calls(model: nn.Module, on_call: Callable[[ModuleCall], OnReturn]) -> Iterator[None]:
     """Tell `on_call` of each module call on this thread. What it returns gets the call's result."""
     names = {id(module): name for name, module in model.named_modules()}
     call_code = module_call_code()
-    waiting: dict[FrameType, OnReturn] = {}
+    # A fused layer calls its children's `forward` directly.
+    forwards = {getattr(it.forward, "__code__", None) for it in model.modules()}
+    waiting: dict[FrameType, tuple[str, OnReturn]] = {}
 
     def watch(frame: FrameType, event: str, result: object) -> None:
-        if frame.f_code is not call_code:
-            return
-        if event == "call" and id(frame.f_locals["self"]) in names:
-            local = frame.f_locals
-            call = ModuleCall(names[id(local["self"])], local["args"], local["kwargs"])
-            if (on_return := on_call(call)) is not None:
-                waiting[frame] = on_return
-        elif event == "return" and frame in waiting:
-            waiting.pop(frame)(result)
+        code = frame.f_code
+        if event == "return" and frame in waiting:
+            waiting.pop(frame)[1](result)
+        elif event == "call" and (code is call_code or code in forwards):
+            name, local = names.get(id(_first_argument(frame))), frame.f_locals
+            if name is not None and all(name != open_call for open_call, _ in waiting.values()):
+                arguments = (local["args"], local["kwargs"]) if code is call_code else ((), {})
+                waiting[frame] = name, on_call(ModuleCall(name, *arguments))
 
-    with _profile_function(watch):
-        yield
-
-
-def unwatched(function: Callable[..., None]) -> Callable[..., None]:
-    """`function`, which must call no module, without the cost of `watch_calls`."""
-    return _profile_function(None)(function)
-
-
-@contextlib.contextmanager
-def _profile_function(function: Callable[[FrameType, str, Any], None] | None) -> Iterator[None]:
     before: Any = sys.getprofile()
-    sys.setprofile(function)
+    sys.setprofile(watch)
     try:
         yield
     finally:
@@ -69,13 +60,24 @@ def _profile_function(function: Callable[[FrameType, str, Any], None] | None) ->
 
 
 def running(names: Mapping[int, str]) -> list[str]:
-    """Of the modules in `names`, by id, those that this thread is inside of, innermost first."""
+    """Of the modules in `names`, by id, those in their forward pass here, innermost first.
+
+    A function works for the module that is its first argument, as a method does.
+    """
     found: dict[str, None] = {}
-    frame = inspect.currentframe()
+    frame = None if in_backward() else inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",):
-            owner = id(frame.f_locals.get("self"))
-            if owner in names:
-                found[names[owner]] = None
+        if (owner := id(_first_argument(frame))) in names:
+            found[names[owner]] = None
         frame = frame.f_back
     return list(found)
+
+
+def _first_argument(frame: FrameType) -> object:
+    code = frame.f_code
+    if code.co_argcount:
+        return frame.f_locals.get(code.co_varnames[0])
+    if code.co_flags & inspect.CO_VARARGS:  # Their name follows those of the keyword arguments.
+        arguments = frame.f_locals.get(code.co_varnames[code.co_kwonlyargcount])
+        return arguments[0] if isinstance(arguments, tuple) and arguments else None
+    return None

@@ -4,9 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 
-from fusedformer.benchmarks.model.calls import unwatched
 from fusedformer.benchmarks.model.routes import is_attention, tensors_of
-from fusedformer.kernels.offline import interpret
 from fusedformer.kernels.runtime.backend import offline
 from fusedformer.kernels.runtime.launch import Launch, ceil_div
 
@@ -24,16 +22,7 @@ class _TooLongError(BaseException):
 
 
 @contextlib.contextmanager
-def interpreting(enabled: bool) -> Iterator[None]:
-    """`interpret`, out of the sight of `watch_calls`, which would make it four times as slow."""
-    with interpret(enabled):
-        run = offline.run_interpreted
-        with kernels_run_by(run and unwatched(run)):
-            yield
-
-
-@contextlib.contextmanager
-def kernels_run_by(run: Callable[[Launch], None] | None) -> Iterator[None]:
+def kernels_run_by(run: Callable[[Launch], None]) -> Iterator[None]:
     """Inside `interpret`, give the launches to `run` in place of the interpreter."""
     interpreter, offline.run_interpreted = offline.run_interpreted, run
     try:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from fusedformer.benchmarks.model.calls import ModuleCall, running, watch_calls
+from fusedformer.benchmarks.model.calls import running
 from fusedformer.benchmarks.model.sides import Sides
 from fusedformer.benchmarks.report.document import Cell, Table, Tone
 from fusedformer.kernels.runtime.fallback import Route, observe_routes
@@ -63,7 +63,7 @@ class Routing:
 
     def __init__(self, model: nn.Module, sides: Sides) -> None:
         self.attention_reached = False
-        self._model, self._report, self._losses = model, sides.report, sides.losses
+        self._model, self._report, self._parts = model, sides.report, sides.parts
         swapped = {name: model.get_submodule(name) for name in sides.report.swapped}
         self._names = {id(module): name for name, module in swapped.items()}
         self._weights = {
@@ -79,7 +79,6 @@ class Routing:
     @contextlib.contextmanager
     def observe(self) -> Iterator[None]:
         with (
-            watch_calls(self._model, self._on_call),
             observe_launches(self._on_launch),
             observe_routes(self._on_route),
             intercept_operators(self._on_operator),
@@ -92,10 +91,13 @@ class Routing:
     def _borrowed(self, name: str) -> ModuleRoute:
         """The route of a module that neither launched a kernel nor handed a call to PyTorch."""
         route, module = self._with_children[name], self._model.get_submodule(name)
-        if name in self._losses:  # Its layers' kernels say nothing of the loss.
+        if "loss" in self._parts[name]:  # Its layers' kernels say nothing of the loss.
             return ModuleRoute(route.called)
         if route.kernels:
             return ModuleRoute(True, route.kernels, elsewhere="in its submodules")
+        if route.called and not route.routes and self._parts[name] == {"blocks"}:
+            reason = f"{self._report.swapped[name]}, on PyTorch's ops"
+            return ModuleRoute(True, routes={Route("pytorch", reason)})
         around = [it for it in self._own if not it or name.startswith(f"{it}.")]
         weights = set(map(id, module.parameters()))
         if around and not route.called and (weights & self._operands or not weights):
@@ -106,10 +108,9 @@ class Routing:
 
     def _on_operator(self, operator: Callable[..., object], arguments: dict[str, object]) -> object:
         self._operands |= {id(x) for x in tree_leaves(arguments) if isinstance(x, nn.Parameter)}
+        for name in running(self._names):
+            self._with_children[name].called = True
         return operator(**arguments)
-
-    def _on_call(self, call: ModuleCall) -> None:
-        self._with_children[call.name].called = True
 
     def _on_launch(self, launch: Launch) -> None:
         self.attention_reached |= is_attention(launch)

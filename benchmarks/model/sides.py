@@ -17,8 +17,12 @@ class Sides(NamedTuple):
     report: SwapReport
     before: Callable[[], None]
     after: Callable[[], None]
-    losses: set[str]
-    """The modules whose head is fused with their loss."""
+    parts: dict[str, set[str | None]]
+    """For each swapped module, the switches of `swap` that changed it."""
+
+    @property
+    def fuses_loss(self) -> bool:
+        return any("loss" in parts for parts in self.parts.values())
 
 
 @contextlib.contextmanager
@@ -31,15 +35,14 @@ def both_sides(model: nn.Module, options: Mapping[str, Any]) -> Iterator[Sides]:
             unswap(model)
             report = swap(model, **options)
         after = snapshot(model)
-        losses = {name for name in report.swapped if _fuses_loss(model.get_submodule(name))}
+        parts: dict[str, set[str | None]] = {
+            name: {rule.part for rule in swap_of(model.get_submodule(name)).rules}
+            for name in report.swapped
+        }
         unswap(model)
-        yield Sides(report, snapshot(model), after, losses)
+        yield Sides(report, snapshot(model), after, parts)
     finally:
         as_it_was()
-
-
-def _fuses_loss(module: nn.Module) -> bool:
-    return any(rule.part == "loss" for rule in swap_of(module).rules)
 
 
 def check_arguments(function: str, model: object, step: object) -> None:

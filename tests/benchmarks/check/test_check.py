@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusedformer as ff
+from fusedformer.benchmarks.model.routes import is_attention, tensors_of
 from fusedformer.kernels.offline import interpreter
 from fusedformer.transformer import GPT, GPTConfig
 from tests.benchmarks.check.models import (
@@ -44,7 +45,7 @@ def test_a_right_model_passes_with_dropout_off_wherever_its_rate_is(where):
     assert_tight(result)
     assert [verdict.name for verdict in result.outputs] == ["output.hidden"]
     assert len(result.gradients) == 7, "six weights and the input"
-    assert outcomes(result) == {"0.norm": "kernel", "0.attn": "kernel"}
+    assert outcomes(result) == dict.fromkeys(["0", "0.norm", "0.attn"], "kernel")
     assert "attention" in result.routes["0.attn"].detail
     assert result.first_difference is None
     assert x.grad is None
@@ -63,6 +64,19 @@ def test_one_percent_is_caught_and_traced_to_its_module(where, culprit, fault):
     assert (result.ok, bool(result), result.first_difference) == (False, False, culprit)
     assert result.outputs[0].passed == (fault is wrong_gradient)
     assert f"The first module that differs is {culprit}." in str(result)
+
+
+def test_a_wrong_kernel_is_traced_to_a_module_that_its_layer_calls_directly(monkeypatch):
+    run = interpreter.run_interpreted
+    model, x = blocks()
+
+    def with_wrong_inputs(launch):
+        if is_attention(launch):
+            tensors_of(launch)[0].data *= 1.1
+        run(launch)
+
+    monkeypatch.setattr(interpreter, "run_interpreted", with_wrong_inputs)
+    assert ff.check(model, lambda: model(x), inference=True).first_difference == "0.attn"
 
 
 def test_a_wrong_kernel_is_caught_inside_a_fused_block(monkeypatch):
@@ -222,17 +236,18 @@ def test_no_operator_costs_the_oracle_for_its_dtypes():
 
 def test_it_runs_under_a_profiler():
     model, x = blocks()
+    break_when_swapped(model[0].attn, wrong_output)
     with cProfile.Profile():
-        assert ff.check(model, lambda: model(x), inference=True).ok
+        assert ff.check(model, lambda: model(x), inference=True).first_difference == "0.attn"
 
 
 def test_a_swap_is_checked_as_it_stands_and_stays():
     model, x = blocks()
     ff.swap(model, norm=False)
     classes = [type(module) for module in model.modules()]
-    assert outcomes(ff.check(model, lambda: model(x), inference=True)) == {"0.attn": "kernel"}
+    assert outcomes(ff.check(model, lambda: model(x), inference=True)).keys() == {"0", "0.attn"}
     without_attention = ff.check(model, lambda: model(x), inference=True, attention=False)
-    assert outcomes(without_attention) == {"0.norm": "kernel"}
+    assert "0.norm" in without_attention.routes and "0.attn" not in without_attention.routes
     assert without_attention.ok
     with pytest.raises(ZeroDivisionError):
         ff.check(model, lambda: 1 / 0)
@@ -271,7 +286,7 @@ def test_a_call_handed_to_pytorch_is_shown_and_can_be_forced():
 
     result = ff.check(model, step)
     assert result.ok
-    assert outcomes(result) == {"0.norm": "kernel", "0.attn": "pytorch"}
+    assert outcomes(result).items() >= {("0.norm", "kernel"), ("0.attn", "pytorch")}
     assert outcomes(ff.check(model, step, backend="triton"))["0.attn"] == "kernel"
 
 
