@@ -155,8 +155,3 @@ def restore(cls: type[nn.Module], rules: list[str], backend: Backend) -> nn.Modu
     swap = Swap(tuple(Rule.by_name[name] for name in rules), backend)
     module: nn.Module = object.__new__(_with_swap(cls, swap))
     return module
-
-
-def layers_of(module: nn.Module) -> tuple[Rule, ...]:
-    """The rules that have changed `module` itself."""
-    return swap_of(module).rules

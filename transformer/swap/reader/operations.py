@@ -131,6 +131,7 @@ COMPUTING: dict[str, Callable[..., Any]] = {
     "var": _var,
     "std": lambda *args, **kwargs: _var(*args, **kwargs) ** 0.5,
     "max": lambda x, dim, keepdim=False: (_reduction("max", x, dim, keepdim),),
+    "logsumexp": lambda x, dim, keepdim=False: _reduction("logsumexp", x, dim, keepdim),
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
     "matmul": _matmul,

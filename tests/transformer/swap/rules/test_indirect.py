@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import fusedformer as ff
@@ -127,3 +128,25 @@ def test_compiled(reentrant, device, launches):
     )
     assert_same_step(swapped, original, lambda model: run(x) if model is swapped else model(x))
     assert ran(launches) == {"attention"}
+
+
+class CallsItself(Delegates):
+    def forward(self, x):
+        with sdpa_kernel(SDPBackend.MATH):
+            return attend(self, x)
+
+
+class InABlock(Processor):
+    def __call__(self, module, x):
+        with sdpa_kernel(SDPBackend.MATH):
+            return super().__call__(module, x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+@pytest.mark.parametrize("cls", [CallsItself, Delegates])
+def test_an_sdpa_kernel_block_is_respected_unless_triton_is_forced(cls, backend, device, launches):
+    original, swapped, _ = twins(cls(InABlock()).to(device), backend=backend, strict=True)
+    x = torch.randn(2, 5, 8, device=device)
+    assert_same_step(swapped, original, lambda model: model(x))
+    assert bool(launches) == (backend == "triton")

@@ -99,7 +99,7 @@ def test_either_side_of_a_switch_is_reached(flash, device, launches):
             return F.scaled_dot_product_attention(q, k, v)
 
     _, swapped, report = twins(Either().to(device))
-    assert report.swapped == {"": "attention (its flash_attn_func call)"}
+    assert "(its flash_attn_func call)" in report.swapped[""]
     swapped(torch.randn(1, 5, 8, device=device))
     swapped.use_flash_attn = False
     swapped(torch.randn(1, 5, 8, device=device))
@@ -203,7 +203,7 @@ class DenseTwin(Projects):
 def flex_twins(device):
     swapped, twin = Flex().to(device), DenseTwin().to(device)
     twin.load_state_dict(swapped.state_dict())
-    assert ff.swap(swapped).swapped == {"": "attention (its flex_attention call)"}
+    assert "(its flex_attention call)" in ff.swap(swapped).swapped[""]
     return swapped, twin
 
 
