@@ -161,10 +161,12 @@ def _run(layers: Sequence[nn.Module], arguments: Sequence[Any]) -> Residual:
     """`arguments` are `(x, mask)` or `(x, memory, source_mask, target_mask)`."""
     half = len(arguments) // 2
     _check_shapes(arguments[:half], arguments[half:])
-    attends = [wiring.self_attention(wiring.Padded(arguments[-1]), _LINEARS)]
+    attends = [wiring.self_attention(wiring.Padded(arguments[-1]).prepared(), _LINEARS)]
     if len(arguments) == 4:
         memory = _LINEARS.split(arguments[1], wiring.memory_projections(layers))
-        attends.append(wiring.cross_attention(memory, wiring.Padded(arguments[2]), _LINEARS))
+        attends.append(
+            wiring.cross_attention(memory, wiring.Padded(arguments[2]).prepared(), _LINEARS)
+        )
     return wiring.run_layers(layers, arguments[0], attends, _LINEARS)
 
 
