@@ -17,8 +17,13 @@ from fusedformer.kernels.attention.routing import Backend
 from fusedformer.kernels.runtime.fallback import warn_fallback
 from fusedformer.transformer.fused.guard import Guard
 from fusedformer.transformer.swap.plan import Rule
-from fusedformer.transformer.swap.reader.bytecode import unknown_python
-from fusedformer.transformer.swap.rebind import rebound_methods, with_own_code
+from fusedformer.transformer.swap.reader.bytecode import delegates_of, unknown_python
+from fusedformer.transformer.swap.rebind import (
+    delegate_views,
+    rebound_methods,
+    through_delegates,
+    with_own_code,
+)
 
 
 class Swap(NamedTuple):
@@ -95,13 +100,17 @@ def _with_swap(cls: Any, swap: Swap) -> Any:
 
 
 def _derive(base: Any, swap: Swap) -> Any:
+    has_use = any(rule.reaches_delegates for rule in swap.rules)
+    delegates = delegates_of(base.forward) if has_use else set()
+
     def substitute(function: FunctionType, name: str, value: Any, guard: Guard) -> Any:
         for rule in swap.rules:
             value = rule.substitute(function, name, value, guard, swap.backend)
         return value
 
     def rewrite(function: FunctionType) -> Any:
-        return next(filter(None, (rule.rewrite(base, function) for rule in swap.rules)), None)
+        rewritten = next(filter(None, (rule.rewrite(base, function) for rule in swap.rules)), None)
+        return rewritten or through_delegates(function, delegates)
 
     @functools.wraps(base.forward)
     def original(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -137,6 +146,7 @@ def _derive(base: Any, swap: Swap) -> Any:
         "_swap_form": staticmethod(lambda module: None),
         "forward": original,
         **rebound_methods(base, substitute, rewrite),
+        **delegate_views(delegates, substitute),
     }
     for rule in swap.rules:
         members |= rule.members(members["forward"], swap.backend)

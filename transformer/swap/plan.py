@@ -25,12 +25,14 @@ class Rule:
         name: What pickles call the rule.
         part: The switch of `swap` that turns it on. None if it follows other rules' changes.
         mixin: A class to put in front of the module's. Its `__init__` never runs.
+        reaches_delegates: Whether `substitute` also applies to a processor that `forward` calls.
     """
 
     by_name: ClassVar[dict[str, "Rule"]] = {}
     name: str
     part: Part | None
     mixin: type[nn.Module] | None = None
+    reaches_delegates = False
 
     def __init__(self) -> None:
         Rule.by_name[self.name] = self

@@ -74,15 +74,20 @@ def rebound_function(home: ModuleType, name: str, substitute: Substitute) -> Cal
     return _Method(home, name, substitute).caller()
 
 
-def through_delegates(function: FunctionType) -> CodeType | None:
+def through_delegates(function: FunctionType, delegates: set[str]) -> Any:
     """The code of a `forward`, in which each delegate is what `delegate_views` makes of it."""
     code = function.__code__
-    names = delegates_of(function) if code.co_name == "forward" else ()
+    names = delegates & delegates_of(function) if code.co_name == "forward" else ()
     renamed = tuple(_VIEW + name if name in names else name for name in code.co_names)
-    return None if renamed == code.co_names else code.replace(co_names=renamed)
+    return None if renamed == code.co_names else (code.replace(co_names=renamed), {})
 
 
-def delegate_views(forward: Callable[..., Any], substitute: Substitute) -> dict[str, property]:
+def can_have_twin(cls: type) -> bool:
+    """Whether `delegate_views` rebinds this class. A module is swapped by itself."""
+    return bool(cls.__dictoffset__) and not hasattr(cls, "forward")
+
+
+def delegate_views(delegates: set[str], substitute: Substitute) -> dict[str, property]:
     """For each delegate, a twin that shares its state and has the rebound methods.
 
     The delegate itself stays as it is: other models may share it, and it may be replaced.
@@ -90,8 +95,7 @@ def delegate_views(forward: Callable[..., Any], substitute: Substitute) -> dict[
 
     @functools.lru_cache(maxsize=32)
     def rebound_class(cls: type) -> type | None:
-        is_helper_object = cls.__dictoffset__ and not hasattr(cls, "forward")
-        methods = rebound_methods(cls, substitute) if is_helper_object else None
+        methods = rebound_methods(cls, substitute) if can_have_twin(cls) else None
         return type(cls)(cls.__name__, (cls,), methods) if methods else None
 
     def view(name: str) -> property:
@@ -105,7 +109,7 @@ def delegate_views(forward: Callable[..., Any], substitute: Substitute) -> dict[
 
         return property(get)
 
-    return {_VIEW + name: view(name) for name in delegates_of(forward)}
+    return {_VIEW + name: view(name) for name in delegates}
 
 
 def with_own_code(function: Any) -> Any:

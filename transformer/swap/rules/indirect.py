@@ -1,8 +1,8 @@
 """Modules whose call of `scaled_dot_product_attention` no change of globals can reach.
 
 In diffusers it is in a processor object, which may be replaced at any time. So the module runs
-under a `TorchFunctionMode`. That costs host time on each op beneath it, so `sdpa.py` takes
-the modules that it can.
+under a `TorchFunctionMode`. That costs host time on each op beneath it, so a plain processor is
+rebound like a module, and needs the mode only around the functions that it hands attention to.
 """
 
 import contextlib
@@ -26,18 +26,24 @@ from fusedformer.kernels.runtime.torch_compat import builtin_sdpa, undone_later
 from fusedformer.transformer.fused.guard import Guard, original_class
 from fusedformer.transformer.swap.plan import Plan, Rule
 from fusedformer.transformer.swap.reader.bytecode import (
+    delegates_of,
+    globals_of,
     names_in,
     outer_values,
     package_of,
 )
+from fusedformer.transformer.swap.reader.symbols import is_plain
+from fusedformer.transformer.swap.rebind import can_have_twin, with_own_code
 from fusedformer.transformer.swap.report import LeftAlone
 from fusedformer.transformer.swap.rules.sdpa import (
     SDPA,
     is_sdpa,
+    reached,
     rebindable_calls,
     redirected,
     require_call,
     require_stock_sdpa,
+    view_of,
 )
 
 # The checkpoints of other libraries are autograd Functions.
@@ -48,6 +54,7 @@ _NOT_SEARCHED = ("torch", "transformers", "fusedformer", "builtins")
 
 class IndirectRule(Rule):
     name, part = "indirect sdpa", "attention"
+    reaches_delegates = True
 
     def examine(self, module: nn.Module, plan: Plan) -> str | None:
         if (module, "attention") in plan.reasons:
@@ -76,25 +83,82 @@ class IndirectRule(Rule):
     def covers(self, module: nn.Module) -> list[nn.Module]:
         return list(filter(_is_processor, module.children()))
 
+    def substitute(
+        self, function: FunctionType, name: str, value: Any, guard: Guard, backend: Backend
+    ) -> Any:
+        if not _is_direct(function):
+            return value
+        if _leads_to_call(value):
+            return _watched(value, backend, f"`{name}`")
+        return view_of(function, value, guard, backend)
+
     def members(self, forward: Callable[..., Any], backend: Backend) -> dict[str, Any]:
-        attend = redirected(backend)
+        watched = _watched(forward, backend, "a swapped attention module")
+        quiet = _watched(forward, backend, None)
+        names = tuple(delegates_of(forward))
 
         @functools.wraps(forward)
-        def watched(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-            if tensors and not any(map(expects_kernels, tensors)):
-                return forward(module, *args, **kwargs)
-            mode = _Redirect(attend)
-            undone_later(mode.__enter__)
-            try:
-                out = forward(module, *args, **kwargs)
-            finally:
-                undone_later(mode.__exit__, None, None, None)
-            if tensors and not mode.has_seen_call and F.scaled_dot_product_attention is mode.sdpa:
-                warn_fallback(f"a swapped {type(module).__name__} made no call of {SDPA}")
-            return out
+        def choose(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            run = watched
+            if len(names) == 1 and not torch.compiler.is_compiling():
+                delegate = getattr(module, names[0], None)
+                is_direct, has_other_code = _routes_of(type(delegate))
+                if is_direct:
+                    has_other_code = has_other_code or not all(
+                        map(is_plain, vars(delegate).values())
+                    )
+                    run = quiet if has_other_code else forward
+            return run(module, *args, **kwargs)
 
-        return {"forward": watched}
+        return {"forward": choose}
+
+
+def _leads_to_call(value: Any) -> bool:
+    return isinstance(value, FunctionType) and not is_sdpa(value) and _names_sdpa(value, set())
+
+
+def _is_direct(function: Any) -> bool:
+    """Whether this is a processor's `__call__`, which gets to attention through its globals."""
+    if not isinstance(function, FunctionType) or function.__code__.co_name != "__call__":
+        return False
+    found = globals_of(function).values()
+    return any(_leads_to_call(x) or any(map(is_sdpa, reached(function, x))) for x in found)
+
+
+@functools.lru_cache(maxsize=64)
+def _routes_of(cls: type) -> tuple[bool, bool]:
+    """Whether the class is direct, and whether it may also get to attention in other ways."""
+    call: Any = inspect.getattr_static(cls, "__call__", None)
+    if not (can_have_twin(cls) and _is_direct(call)):
+        return False, True
+    names = names_in(call)
+    own = [getattr(cls, name, None) for name in names]
+    rebound = [x for x in globals_of(call).values() if is_sdpa(x) or _leads_to_call(x)]
+    others = [x for x in outer_values(call) if not any(x is each for each in rebound)]
+    has_other_code = "super" in names or not all(map(is_plain, own))
+    return True, has_other_code or any(_names_sdpa(x, set()) for x in others)
+
+
+def _watched(function: Callable[..., Any], backend: Backend, title: str | None) -> Any:
+    """`function` under the mode. With a `title`, it warns if it has seen no attention."""
+    attend = redirected(backend)
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        if tensors and not any(map(expects_kernels, tensors)):
+            return function(*args, **kwargs)
+        mode = _Redirect(attend)
+        undone_later(mode.__enter__)
+        try:
+            out = function(*args, **kwargs)
+        finally:
+            undone_later(mode.__exit__, None, None, None)
+        is_missed = not mode.has_seen_call and F.scaled_dot_product_attention is mode.sdpa
+        if title and tensors and is_missed:
+            warn_fallback(f"{title} made no call of {SDPA}")
+        return out
+
+    return with_own_code(watched)
 
 
 class _Redirect(TorchFunctionMode):

@@ -28,7 +28,7 @@ from fusedformer.transformer.swap.plan import Plan, Rule
 from fusedformer.transformer.swap.reader.bytecode import delegates_of
 from fusedformer.transformer.swap.reader.reading import Case, Reader
 from fusedformer.transformer.swap.reader.symbols import is_plain, samples_of
-from fusedformer.transformer.swap.rebind import delegate_views, find_globals, through_delegates
+from fusedformer.transformer.swap.rebind import find_globals
 from fusedformer.transformer.swap.report import LeftAlone
 from fusedformer.transformer.swap.rules.huggingface import compat
 
@@ -353,6 +353,7 @@ def _rotates(function: FunctionType, name: str, value: Any) -> bool:
 
 class RopeRule(Rule):
     name, part = "rope", "rope"
+    reaches_delegates = True
 
     def examine(self, module: nn.Module, plan: Plan) -> str | None:
         own = original_class(module)
@@ -372,10 +373,3 @@ class RopeRule(Rule):
         self, function: FunctionType, name: str, value: Any, guard: Guard, backend: Backend
     ) -> Any:
         return _replacement(value, backend) if _rotates(function, name, value) else value
-
-    def rewrite(self, cls: type, function: FunctionType) -> Any:
-        code = through_delegates(function)
-        return code and (code, {})
-
-    def members(self, forward: Callable[..., Any], backend: Backend) -> dict[str, Any]:
-        return delegate_views(forward, functools.partial(self.substitute, backend=backend))

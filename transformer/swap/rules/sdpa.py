@@ -76,20 +76,22 @@ def _members(function: FunctionType, value: Any) -> dict[str, Any]:
     return {name: vars(value)[name] for name in sorted(names)}
 
 
-def _reached(function: FunctionType, value: Any, depth: int = _LONGEST_PATH) -> Iterator[Any]:
+def reached(function: FunctionType, value: Any, depth: int = _LONGEST_PATH) -> Iterator[Any]:
     """The attention functions that `function` gets to through its global `value`."""
     if _replacement(value, "auto") is not None:
         yield value
     for member in _members(function, value).values() if depth else ():
-        yield from _reached(function, member, depth - 1)
+        yield from reached(function, member, depth - 1)
 
 
-def _view(function: FunctionType, value: Any, guard: Guard, backend: Backend, depth: int) -> Any:
+def view_of(
+    function: FunctionType, value: Any, guard: Guard, backend: Backend, depth: int = _LONGEST_PATH
+) -> Any:
     """`value`, or a module that is like it in all but the attention functions."""
     replaced = {
-        name: _view(function, guard.keep(value, name), guard, backend, depth - 1)
+        name: view_of(function, guard.keep(value, name), guard, backend, depth - 1)
         for name, member in _members(function, value).items()
-        if depth and any(_reached(function, member, depth - 1))
+        if depth and any(reached(function, member, depth - 1))
     }
     if not replaced:
         return _replacement(value, backend) or value
@@ -100,11 +102,11 @@ def _view(function: FunctionType, value: Any, guard: Guard, backend: Backend, de
 
 def rebindable_calls(cls: type[nn.Module]) -> list[Any]:
     """The attention functions that the code of `cls` finds among its globals."""
-    found = find_globals(cls, lambda function, _, value: any(_reached(function, value)))
+    found = find_globals(cls, lambda function, _, value: any(reached(function, value)))
     for function, _, _ in found:
         if any("torch" in name for name in operands_in(function, "IMPORT_NAME")):
             raise LeftAlone(f"`{function.__name__}` imports torch locally; import it at the top")
-    return list(dict.fromkeys(f for caller, _, value in found for f in _reached(caller, value)))
+    return list(dict.fromkeys(f for caller, _, value in found for f in reached(caller, value)))
 
 
 def require_call(module: nn.Module, functions: list[Any]) -> list[str]:
@@ -137,7 +139,7 @@ class CallerRule(Rule):
     def substitute(
         self, function: FunctionType, name: str, value: Any, guard: Guard, backend: Backend
     ) -> Any:
-        return _view(function, value, guard, backend, _LONGEST_PATH)
+        return view_of(function, value, guard, backend)
 
 
 class OtherAttentionRule(Rule):

@@ -42,6 +42,26 @@ class Wrapper:
         return self.inner(module, x)
 
 
+class Direct:
+    def __call__(self, module, x):
+        return F.scaled_dot_product_attention(x, x, module.qkv(x)) + attend(module, x).sum()
+
+
+class DirectWrapper(Wrapper):
+    def __call__(self, module, x):
+        return F.scaled_dot_product_attention(x, x, x) + self.inner(module, x)
+
+
+class DirectDerived(Processor):
+    def __call__(self, module, x):
+        return F.scaled_dot_product_attention(x, x, x) + super().__call__(module, x)
+
+
+class DirectAndRegistered:
+    def __call__(self, module, x):
+        return F.scaled_dot_product_attention(x, x, x) + Registry.functions["native"](module, x)
+
+
 class Adapter(nn.Module):
     def __call__(self, module, x):
         return attend(module, x)
@@ -62,14 +82,22 @@ class Delegates(nn.Module):
 )
 def test_every_kind_of_processor_is_reached(processor, device, launches):
     original, swapped, report = twins(Delegates(processor).to(device), strict=True)
-    assert report.swapped == {
-        "": "attention (the scaled_dot_product_attention call of its `processor`)"
-    }
+    assert list(report.swapped) == [""] and "call of its `processor`" in report.swapped[""]
     swapped, x = pickle.loads(pickle.dumps(swapped)), torch.randn(2, 5, 8, device=device)
     original(x)
     assert not launches
     assert_same_step(swapped, original, lambda model: model(x))
     assert ran(launches) == {"attention"}
+
+
+@pytest.mark.filterwarnings("error::fusedformer.FallbackWarning")
+@pytest.mark.parametrize("cls", [Direct, DirectWrapper, DirectDerived, DirectAndRegistered])
+def test_a_processor_that_is_set_later_loses_neither_of_two_calls(cls, device, launches):
+    original, swapped, _ = twins(Delegates(Processor()).to(device))
+    original.processor = swapped.processor = cls()
+    x = torch.randn(2, 5, 8, device=device)
+    assert_same(swapped(x), original(x))
+    assert sum("attention_forward" in launch.name for launch in launches) == 2
 
 
 def test_a_processor_without_the_call_is_reported(device):
