@@ -58,7 +58,7 @@ def call_linear(layer: Any, x: Tensor) -> Tensor:
     if type(x) is Tensor and x.requires_grad and recompute.is_offered(x):
         return recompute.sparingly([x], layer, x)  # type: ignore[no-any-return]
     affine = affine_of(layer)
-    return layer(x) if affine is None else F.linear(x, *affine)  # type: ignore[no-any-return]
+    return layer(x) if affine is None else F.linear(x, *affine)
 
 
 def joined_linear(x: Tensor, layers: Sequence[Any], *, any_length: bool = False) -> Tensor | None:

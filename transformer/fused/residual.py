@@ -89,8 +89,11 @@ class Residual(NamedTuple):
         _, kind, shape, weight, bias, eps, offset, _ = norm
         if (type(skip) is not Tensor or skip.is_nested) and not can_fuse(skip):
             return None
-        if update is not None and skip.dtype != update.dtype:  # `add_norm` would not promote it.
-            skip = skip.to(torch.promote_types(skip.dtype, update.dtype))
+        if update is not None:
+            if update.is_nested or update.shape != skip.shape:
+                return None
+            if skip.dtype != update.dtype:  # `add_norm` would not promote it.
+                skip = skip.to(torch.promote_types(skip.dtype, update.dtype))
         options = (kind, shape, eps, offset, dtype or norm.result_dtype(skip))
         return _add_norm(skip, update, update_bias, dropout_p, weight, bias, *options)
 
@@ -114,7 +117,7 @@ def _add_norm(
         return None
     if update is None:
         return normalize(skip, weight, bias, kind, shape, eps, offset, dtype), skip
-    if update.shape != skip.shape or update.device != skip.device or obstacle(update):
+    if update.device != skip.device or obstacle(update):
         return None
     return add_norm(
         update,

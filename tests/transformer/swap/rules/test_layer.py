@@ -139,6 +139,27 @@ def test_after_an_edit(device, launches, size, edit, fuses):
     assert bool(fused_ropes(launches)) == fuses and count(launches, "attention")
 
 
+def test_children_that_do_more_than_their_forward_are_called(monkeypatch):
+    swapped, calls = twins(build("vit").eval())[1], []
+    mlp = next(module for name, module in swapped.named_modules() if name.endswith(".mlp"))
+    call = nn.Module.__call__
+    monkeypatch.setattr(
+        nn.Module, "__call__", lambda m, *a, **k: calls.append(m) or call(m, *a, **k)
+    )
+    swapped(**batch("vit", "cpu"))
+    assert mlp in calls
+
+
+@pytest.mark.parametrize("chunk", [0, 2])
+def test_bert_s_feed_forward_chunks(device, launches, chunk):
+    original, swapped, _ = twins(build("bert", chunk_size_feed_forward=chunk).to(device))
+    lengths, inputs = [], batch("bert", device)
+    wide = swapped.bert.encoder.layer[0].intermediate
+    wide.register_forward_hook(lambda module, args, out: lengths.append(out.size(1)))
+    assert_same_step(swapped, original, lambda model: model(**inputs).logits)
+    assert lengths == ([2, 2, 2] if chunk else [6]) and count(launches, "norm")
+
+
 def test_a_patched_rotation_gets_the_norms_first(device, launches, monkeypatch):
     original, swapped, _, run = qwen(device)
     home = importlib.import_module(type(original).__module__)
@@ -215,6 +236,8 @@ VARIANTS = {
     "k is transposed twice": ("\n        v = self", ".transpose(2, 3)\n        v = self"),
     "the input changes on the way": ("        k = self", "        x = x * 2\n        k = self"),
     "the sum broadcasts": (ADD, "x = x + y[:1]"),
+    "the sum widens its first term": (ADD, "x = x.sum(-1, keepdim=True) + y"),
+    "the heads are other sizes": ("(2, 4, 2, 4)", "(-1, 4, 2, 4)"),
     "the sum has a number": (ADD, "x = (x * y) + 1"),
     "the sum has one term twice": (ADD, "x = y + y"),
     "the sum is strided": (ADD, "x = x.mT.contiguous().mT + y"),

@@ -159,9 +159,9 @@ class Rewriter:
         )
 
     def _projections(self, block: Block, delayed: list[ast.Call]) -> None:
-        runs = itertools.groupby(block, lambda statement: self._projection(statement, delayed))
-        run: list[Any]
-        for run in [list(run) for key, run in runs if key is not None]:
+        groups = itertools.groupby(block, lambda statement: self._projection(statement, delayed))
+        runs: list[list[Any]] = [list(group) for key, group in groups if key is not None]
+        for run in runs:
             if len(run) < 2:
                 continue
             chains = [dict(reversed(self._chain(statement) or [])) for statement in run]
@@ -173,13 +173,13 @@ class Rewriter:
                 parts = ast.BoolOp(ast.And(), [_name("norms"), parts])
             _insert(block, run[0], "parts", parts)
             _forget(block, run[-1], "parts")
-            for index, statement in enumerate(run):
+            for index, assignment in enumerate(run):
                 part = ast.Subscript(_name("parts"), ast.Constant(index), ast.Load())
-                statement.value = ast.IfExp(_name("parts"), part, statement.value)
+                assignment.value = ast.IfExp(_name("parts"), part, assignment.value)
             self.found.append(Fusion("projections", names))
         for call in delayed:
-            name, x_ = self._child(call), _argument(call)
-            self._replace(call, self._step("call_unless", name, x_, _name("norms")))
+            name, x = self._child(call), _argument(call)
+            self._replace(call, self._step("call_unless", name, x, _name("norms")))
 
     def _norm_rope(self, block: Block) -> list[ast.Call]:
         """Return the calls of the two norms, which now wait for the rotation."""

@@ -141,10 +141,8 @@ def _fused_norm_rope(q_norm: Norm, k_norm: Norm, rotate: Any, *tensors: Any) -> 
     widens = q_norm.result_dtype(q) != q.dtype or k_norm.result_dtype(k) != k.dtype
     if widens and autocast_dtype(q) is None:
         return None
-    weights, options = (
-        (q_norm.weight, k_norm.weight),
-        (q_norm.eps, q_norm.weight_offset, per_feature),
-    )
+    weights: Any = (q_norm.weight, k_norm.weight)
+    options: Any = (q_norm.eps, q_norm.weight_offset, per_feature)
     rotated = _norm_rope(*tensors, *weights, *options)
     if rotated is not None and recompute.is_large(rotated[0]):
         recompute.offer(rotated, lambda *again: _norm_rope(*again, *options), tensors, weights)
@@ -165,7 +163,7 @@ def _norm_rope(
 ) -> Any:
     if not can_fuse(q, k, cos, sin, q_weight, k_weight) or cos.requires_grad or sin.requires_grad:
         return None
-    options = {"eps": eps, "weight_offset": offset, "per_feature": per_feature}
+    options: Any = {"eps": eps, "weight_offset": offset, "per_feature": per_feature}
     try:
         return rms_norm_rope_qk(q, k, q_weight, k_weight, cos, sin, **options)
     except (ValueError, TypeError):  # The original may broadcast, or has its own error.
