@@ -54,6 +54,29 @@ def flash_attn_qkvpacked_func(
     return flash_attn_func(*qkv.unbind(2), dropout_p, softmax_scale, causal, window_size, softcap)
 
 
+def flash_attn_with_kvcache(
+    q,
+    k_cache,
+    v_cache,
+    k=None,
+    v=None,
+    cache_seqlens=None,
+    block_table=None,
+    softmax_scale=None,
+    causal=False,
+    window_size=(-1, -1),
+):
+    """Only for a paged cache, and one new token in each sample."""
+    outs, options = [], (0.0, softmax_scale, causal, window_size)
+    for sample, length in enumerate(cache_seqlens.tolist()):
+        tokens = torch.arange(length + 1, device=q.device)
+        pages, slots = block_table[sample, tokens // k_cache.shape[1]], tokens % k_cache.shape[1]
+        k_cache[pages[-1], slots[-1]], v_cache[pages[-1], slots[-1]] = k[sample, 0], v[sample, 0]
+        cached = (cache[pages, slots][None] for cache in (k_cache, v_cache))
+        outs.append(flash_attn_func(q[sample, None], *cached, *options))
+    return torch.cat(outs)
+
+
 def flash_attn_varlen_func(
     q,
     k,

@@ -54,7 +54,7 @@ class Deferred(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _METADATA or is_examined_by_compiler():
-            return super().__torch_function__(func, types, args, kwargs)
+            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         args, kwargs = map_tensors(real, (args, kwargs or {}))
         return func(*args, **kwargs)
 

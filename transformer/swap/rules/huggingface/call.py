@@ -15,7 +15,11 @@ from fusedformer.transformer.modules.sharded import on_shards, splits_heads
 from fusedformer.transformer.swap.deferred import real
 from fusedformer.transformer.swap.rules.huggingface import compat
 from fusedformer.transformer.swap.rules.huggingface.masks import LazyMask, MaskedRows, Visible
-from fusedformer.transformer.swap.rules.huggingface.packing import given_sequences, packed_mask
+from fusedformer.transformer.swap.rules.huggingface.packing import (
+    Sequences,
+    given_sequences,
+    packed_mask,
+)
 from fusedformer.transformer.swap.rules.huggingface.paged import PagedKeys
 
 # Tensors that models pass to every layer. They are understood, do not bear on attention, or have
@@ -28,7 +32,7 @@ _KNOWN_TENSORS = frozenset(
         *("encoder_attention_mask", "logits_indices", "logits_processor_args"),
     )
 )
-# These are nearly always all that there is, and are never tensors.
+# Nearly always there are no other arguments, and then none has to be looked at.
 _USUAL = _KNOWN_TENSORS | {"dropout", "scaling", "use_cache", "sliding_window", "is_causal"}
 _ALL, _CAUSAL = Visible(), Visible(window=(None, 0))
 Result = tuple[Tensor, Tensor | None]
@@ -170,12 +174,13 @@ def _with_masked_rows(
 
 def _run(backend: Backend, q: Any, k: Any, v: Any, visible: Visible, scores: Scores) -> Tensor:
     window, q_offset, mask, sequences, finite = visible
+    block_table = None
     if type(k) is not Tensor or type(v) is not Tensor:
         if sequences is not None and PagedKeys.are_whole(k, v):
-            return _attend_packed(q, k.pages, v.pages, k.block_table, *sequences, window, *scores)
+            k, v, block_table = k.pages, v.pages, k.block_table
         k, v = real(k), real(v)
     if sequences is not None:
-        return _attend_packed(q, k, v, None, *sequences, window, *scores)
+        return _attend_packed(q, k, v, block_table, sequences, window, scores)
     if type(q) is Tensor or not splits_heads(q, k, v):
         return _attend(q, k, v, mask, window, q_offset, finite, *scores, backend)
 
@@ -183,10 +188,10 @@ def _run(backend: Backend, q: Any, k: Any, v: Any, visible: Visible, scores: Sco
         local = scores._replace(bias=bias, sinks=sinks)
         return _attend(q, k, v, mask, window, q_offset, finite, *local, backend).transpose(1, 2)
 
+    assert not isinstance(mask, PreparedMask)  # Sharded queries take the dense mask.
     sinks = None if scores.sinks is None else scores.sinks.view(-1, 1, 1)
-    return (
-        on_shards(on_one, *_alike(q, k, v), mask, scores.bias, sinks).transpose(1, 2).contiguous()
-    )
+    out = on_shards(on_one, *_alike(q, k, v), mask, scores.bias, sinks)
+    return out.transpose(1, 2).contiguous()
 
 
 # Everything that follows from shapes and dtypes is inside these two, where a plan skips it.
@@ -227,17 +232,12 @@ def _attend_packed(
     k: Tensor,
     v: Tensor,
     block_table: Tensor | None,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
+    sequences: Sequences,
     window: Any,
-    scale: float | None,
-    dropout_p: float,
-    softcap: float | None,
-    bias: None,
-    sinks: Tensor | None,
+    scores: Scores,
 ) -> Tensor:
+    cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k = sequences
+    scale, dropout_p, softcap, _, sinks = scores
     _require_kernels(q, k, v)
     q, k, v = _alike(q, k, v)
     if block_table is None:

@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -32,6 +32,7 @@ class Eager(NamedTuple):
         defaults: The options that it acts on, and their defaults.
         others: Its further parameters, which were only read with their defaults.
         scales_itself: Whether it takes `head_dim**-0.5` for a scaling of None.
+        sinks_as_factor: Whether it scales the output by the share that the sinks leave.
     """
 
     module: Any
@@ -41,6 +42,7 @@ class Eager(NamedTuple):
     defaults: dict[str, Any]
     others: frozenset[str]
     scales_itself: bool = False
+    sinks_as_factor: bool = False
 
     def formula(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Any:
         k, v = (x.repeat_interleave(self.groups, dim=1) for x in (k, v))
@@ -50,14 +52,17 @@ class Eager(NamedTuple):
             scores = (scores / softcap).tanh() * softcap
         for added in (options.get("position_bias"), mask):
             scores = scores if added is None else scores + added
-        if self.sinks is None:
+        if self.sinks is None or self.sinks_as_factor:
             weights = scores.softmax(-1)
         else:
             sinks = self.sinks.reshape(1, -1, 1, 1).expand(q.size(0), -1, q.size(2), -1)
             weights = torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
         if "dropout" in options:
             weights = F.dropout(weights, options["dropout"], self.module.training)
-        return (weights @ v).transpose(1, 2), weights
+        out = weights @ v
+        if self.sinks is not None and self.sinks_as_factor:
+            out = out * (scores.logsumexp(-1) - self.sinks.view(1, -1, 1)).sigmoid().unsqueeze(-1)
+        return out.transpose(1, 2), weights
 
 
 def read_eager(reader: Reader) -> Eager:
@@ -72,10 +77,12 @@ def read_eager(reader: Reader) -> Eager:
         return stand_in(reader.root, q, k, v, mask, **options)
 
     # Some modules repeat their keys before they call it.
-    groups = getattr(reader.root, "num_key_value_groups", 1)
+    groups = int(getattr(reader.root, "num_key_value_groups", 1))
     groups = groups if "num_key_value_groups" in operands_in(function, "LOAD_(ATTR|CONST)") else 1
     cases = _cases(reader, groups, sinks, defaults)
     forms = [Eager(reader.root, stand_in, groups, s, defaults, others) for s in (sinks, None)]
+    if sinks is not None:
+        forms.append(forms[0]._replace(sinks_as_factor=True))
     form = reader.find(code, cases, forms, "softmax attention in its eager function")
     try:
         unscaled = (*cases[0][:4], {**cases[0][4], "scaling": None})
@@ -124,5 +131,5 @@ def _cases(reader: Reader, groups: int, sinks: Any, defaults: dict[str, Any]) ->
         "softcap": [trace.number("softcap", 3.0), None],
         "position_bias": [trace.tensor("bias", batch, kv_heads * groups, length, source), None],
     }
-    choices = itertools.product([mask, None], *(values[name] for name in defaults))
+    choices: Iterable[Any] = itertools.product([mask, None], *(values[name] for name in defaults))
     return [(q, k, v, m, dict(zip(defaults, given, strict=True))) for m, *given in choices]

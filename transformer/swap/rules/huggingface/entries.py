@@ -146,8 +146,8 @@ def as_flex(
         mask = mask[:, :1, :, : key.shape[2]]
         mask = mask if mask.is_floating_point() else mask.to(query.dtype)
     elif mask is not None:
-        if compat.is_tracing():
-            report_route("pytorch", "a BlockMask cannot be read in compiled or captured code")
+        if compat.is_tracing() or type(query) is not Tensor:
+            report_route("pytorch", "a BlockMask is not read in compiled, captured or sharded code")
             return original()
         mask = prepared_block_mask(mask, query)
     get = kwargs.get

@@ -82,12 +82,17 @@ class LazyMask(Deferred):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # What checkpointing, generation and Accelerate do to every tensor that they pass on.
-        if func in (Tensor.detach, Tensor.contiguous):
+        if func is Tensor.detach:
             return args[0]
+        if func is Tensor.contiguous and args[0]._value is None:
+            mask, like = args[0], _empty_like(args[0])
+            copy = cls.showing(mask.visible, lambda: mask.value().contiguous(), mask.sizes, like)
+            copy.masked_rows = mask.masked_rows
+            return copy
         if func == _GET_GRAD or (func == _SET_REQUIRES_GRAD and not args[1]):
             return None
         if func is Tensor.to and not any(isinstance(x, Deferred) for x in args[1:]):
-            like = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
+            like = _empty_like(args[0])
             if func(like, *args[1:], **(kwargs or {})) is like:
                 return args[0]
         return super().__torch_function__(func, types, args, kwargs)
@@ -95,6 +100,10 @@ class LazyMask(Deferred):
 
 _GET_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _SET_REQUIRES_GRAD = Tensor.requires_grad.__set__  # type: ignore[attr-defined]
+
+
+def _empty_like(mask: Tensor) -> Tensor:
+    return torch.empty(0, dtype=mask.dtype, device=mask.device)
 
 
 def _may_defer(like: Tensor) -> bool:
@@ -107,7 +116,7 @@ def prepared_once(mask: Any) -> Any:
     if type(mask) is not Tensor or mask.dtype != torch.bool or mask.ndim != 4:
         return mask
     batch, heads, q_len, k_len = mask.shape
-    if heads != 1 or not mask.numel() or mask.is_inference() or not _may_defer(mask.new_empty(0)):
+    if heads != 1 or not mask.numel() or mask.is_inference() or not _may_defer(_empty_like(mask)):
         return mask
     sizes = batch, q_len, k_len
     lazy = LazyMask.showing(Visible(mask=prepare_mask(mask)), lambda: mask, sizes, mask)
@@ -127,8 +136,6 @@ def make_mask(stock: Callable[..., Any], /, **given: Any) -> Any:
     sizes = given["batch_size"], given["q_length"], given["kv_length"]
     if not (all(sizes) and _may_defer(like)):
         return stock(**given)
-    # A static cache counts on in place.
-    given = {name: x.clone() if isinstance(x, Tensor) else x for name, x in given.items()}
     as_bool = {**given, "allow_is_causal_skip": False} if additive else given
     band = _band(read_pattern(given.get("mask_function")), sizes, given)
     # With a function that shows everything, this decides whether a mask is needed at all, and
@@ -137,6 +144,8 @@ def make_mask(stock: Callable[..., Any], /, **given: Any) -> Any:
     shown = sdpa_mask(**as_bool | rest)
     if shown is None:
         return None
+    # A static cache counts on in place.
+    given = {name: x.clone() if isinstance(x, Tensor) else x for name, x in given.items()}
     if band is None:
         band = Visible()
     else:

@@ -35,7 +35,7 @@ def mask(**given: Any) -> Any:
     takes_bool = compat.family_takes_sdpa(type(given.get("config")).__module__)
     stock = home.sdpa_mask if takes_bool else home.eager_mask
     # `generate` may compile the steps of a static cache, after it has made their masks.
-    if given["q_length"] == 1 and takes_bool and not given.get("allow_is_causal_skip", True):
+    if given["q_length"] == 1 and not given.get("allow_is_causal_skip", True):
         return stock(**given)
     return make_mask(stock, **given)
 

@@ -12,9 +12,11 @@ from fusedformer.kernels.runtime.plans.cache import observe_calls
 from tests.support import naive_flash_attn
 from tests.transformer.swap.families import COMMON, GROUPED, batch, build, transformers
 from tests.transformer.swap.helpers import assert_same, assert_same_step, ran, randomise, twins
+from tests.transformer.swap.rules.huggingface.test_attention import slow_unless
 from tests.transformer.swap.rules.huggingface.test_masks import ONLY_ATTENTION, Squares, inputs_of
 
 pytestmark = pytest.mark.filterwarnings("error::fusedformer.FallbackWarning")
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture
@@ -27,7 +29,7 @@ def flash_attn(monkeypatch):
 
     def load(*args, **kwargs):
         functions = library.flash_attn_func, library.flash_attn_varlen_func
-        return *functions, None, home._pad_input, home._unpad_input
+        return *functions, library.flash_attn_with_kvcache, home._pad_input, home._unpad_input
 
     monkeypatch.setattr(home, "_lazy_imports", load)
     monkeypatch.setattr(home, "_loaded_implementation", None)
@@ -52,7 +54,7 @@ def only_ours(library, launches, run):
 @pytest.mark.parametrize(
     ("family", "kind"),
     [("mistral", kind) for kind in ("plain", "left", "packed", "flattened")]
-    + [("gemma2", "right"), ("bert", "right")],
+    + [slow("gemma2", "right"), slow("bert", "right")],
 )
 def test_flash_training(family, kind, flash_attn, device, launches):
     model = build(family, "flash_attention_2").to(device)
@@ -105,7 +107,7 @@ def test_patched_flash_function_is_called(flash_attn, device, launches):
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize(
-    ("family", "kind"), [("mistral", "packed"), ("gemma2", "left"), ("bert", "right")]
+    ("family", "kind"), [("mistral", "packed"), slow("gemma2", "left"), slow("bert", "right")]
 )
 def test_flex(family, kind, device, launches, monkeypatch):
     # Flex's own uncompiled path is the reference. On a CPU it has no backward pass, so the
@@ -153,7 +155,7 @@ def generate_batch(model, **limits):
 
 
 @pytest.mark.parametrize(
-    ("family", "implementation"), [("llama", "sdpa"), ("mistral", "sdpa"), ("gpt_oss", "eager")]
+    ("family", "implementation"), [("llama", "sdpa"), ("mistral", "sdpa"), slow("gpt_oss", "eager")]
 )
 def test_generate_batch(family, implementation, device, launches):
     model = build(family, implementation).to(device).eval()
@@ -168,6 +170,17 @@ def test_generate_batch(family, implementation, device, launches):
     assert tables and any(table is not None for table in tables) == (family != "mistral")
 
 
+@pytest.mark.slow
+def test_generate_batch_with_flash(flash_attn, device, launches, monkeypatch):
+    home = transformers.generation.continuous_batching.initialization
+    monkeypatch.setattr(home, "is_torch_xpu_available", lambda: True)  # Tables need some GPU.
+    model = build("llama", "flash_attention_2").to(device).eval()
+    original, swapped, _ = twins(model, **ONLY_ATTENTION)
+    run = only_ours(flash_attn, launches, lambda m: generate_batch(m, max_blocks_per_request=4))
+    assert_same(run(swapped), run(original))
+    assert "kv_cache_append" in {launch.name for launch in launches}
+
+
 @pytest.fixture
 def registered(monkeypatch):
     for interface in (transformers.AttentionInterface, transformers.AttentionMaskInterface):
@@ -175,13 +188,16 @@ def registered(monkeypatch):
     ff.register()
 
 
-@pytest.mark.parametrize("family", ["mistral", "gemma2", "gpt_oss", "t5", "vit"])
+@pytest.mark.parametrize(
+    "family", slow_unless(["gemma2"], ["mistral", "gemma2", "gpt_oss", "t5", "vit"])
+)
 @pytest.mark.parametrize("kernels", [True, False])
 def test_registered_name_matches_eager(family, kernels, registered, device, launches, tmp_path):
     device = device if kernels else "cpu"
     eager = build(family).to(device)
     eager.save_pretrained(tmp_path)
     options = {"experts_implementation": "eager"} if family == "gpt_oss" else {}
+    options["use_kernels"] = False
     model = type(eager).from_pretrained(tmp_path, attn_implementation="fusedformer", **options)
     inputs = batch(family, device)
     real = inputs["attention_mask"].bool() if family not in ("t5", "vit") else slice(None)

@@ -156,6 +156,7 @@ def test_hooks_read_and_write_the_mask(implementation, mode, device):
     assert_same(out, wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_recomputes_without_a_square(reentrant, device, launches):
     options = {"attn_pdrop": 0.3}
@@ -177,11 +178,13 @@ def test_checkpointing_recomputes_without_a_square(reentrant, device, launches):
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 def test_layers_compiled_one_by_one(implementation, device, launches):
     original, swapped = pair("mistral", implementation, device)
+    ff.unswap(swapped.model.layers[1])  # So that compiled code also looks at the mask.
     for layer in swapped.model.layers:
-        layer.compile(fullgraph=True, backend="eager")
-    for kind in ("left", "right"):
-        inputs = inputs_of(kind, device)
-        assert_same_step(swapped, original, lambda model, x=inputs: model(**x).logits)
+        layer.compile(fullgraph=True, backend="aot_eager")
+    inputs = inputs_of("left", device)
+    for _ in range(2):  # The second call finds the graphs, and has another mask.
+        inputs["attention_mask"] = inputs["attention_mask"].flip(1)
+        assert_same_step(swapped, original, lambda model: model(**inputs).logits)
     assert ran(launches) == {"attention"}
 
 
@@ -198,3 +201,34 @@ def test_position_bias_with_rows_that_see_nothing(implementation, device):
     inputs = batch("t5", device)
     inputs["decoder_attention_mask"] = torch.tensor([[1, 1, 1, 1], [0, 0, 1, 1]], device=device)
     assert_same_step(swapped, original, lambda model: model(**inputs).logits)
+
+
+@pytest.mark.slow
+def test_whole_model_compiled_with_checkpointing(device, launches):
+    original, swapped = pair("mistral", "sdpa", device)
+    swapped.train().gradient_checkpointing_enable()
+    swapped.compile(backend="aot_eager")  # Hub kernels' decorators break the graph here.
+    inputs = inputs_of("packed", device)
+    assert_same_step(swapped, original, lambda model: model(**inputs).logits)
+    assert ran(launches) == {"attention"}
+
+
+@pytest.mark.slow
+def test_compiled_forward_takes_the_masks_that_generate_makes(device, launches):
+    original, swapped = pair("mistral", "sdpa", device)
+    swapped.forward = torch.compile(swapped.forward, fullgraph=True, backend="aot_eager")
+    options = {"max_new_tokens": 2, "cache_implementation": "static", "disable_compile": True}
+    options |= {"use_cache": True, "output_logits": True, "return_dict_in_generate": True}
+    inputs = inputs_of("left", device)
+    assert_same(*(model.generate(**inputs, **options).logits for model in (swapped, original)))
+    assert ran(launches) == {"attention"}
+
+
+@pytest.mark.parametrize("kind", ["left", "packed"])
+def test_repeated_calls_follow_their_masks(kind, device):
+    """From the third call on, a launch plan runs."""
+    original, swapped = pair("mistral", "sdpa", device)
+    inputs = inputs_of(kind, device)
+    for _ in range(3):
+        inputs = {name: x.flip(0) for name, x in inputs.items()}
+        assert_same(swapped(**inputs).logits, original(**inputs).logits)

@@ -22,7 +22,7 @@ def test_same_logits_and_greedy_tokens(name, kind, prompt, device, launches):
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         model = getattr(transformers, kind).from_pretrained(
-            name, attn_implementation="eager", dtype=torch.float32
+            name, attn_implementation="eager", dtype=torch.float32, use_kernels=False
         )
     except OSError as error:
         pytest.skip(f"could not download {name}: {str(error).splitlines()[0]}")

@@ -1,6 +1,8 @@
 """The tools that people use on a Transformers model keep working after a swap."""
 
 import copy
+import types
+import warnings
 
 import pytest
 import torch
@@ -112,4 +114,22 @@ def test_trainer(device, launches, tmp_path):
         )  # fmt: skip
         transformers.Trainer(model, arguments, train_dataset=data).train()
     assert_same(dict(swapped.state_dict()), dict(original.state_dict()))
+    assert ran(launches) == ALL
+
+
+def test_hub_kernels_are_left_and_the_rest_is_swapped(device, launches):
+    kernels = pytest.importorskip("kernels")
+    model = build("llama", "sdpa").to(device).eval()
+    with (
+        kernels.use_kernel_mapping({}, inherit_mapping=False),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        kernels.kernelize(model, mode=kernels.Mode.INFERENCE, device="cuda")  # It finds none.
+    norm = model.model.norm
+    norm.forward = types.MethodType(lambda self, x: x * self.weight, norm)  # As it installs one.
+    inputs = batch("llama", device)
+    expected = model(**inputs).logits
+    report = ff.swap(model, strict=True)
+    assert list(report.skipped) == ["model.norm"] and "replaced" in report.skipped["model.norm"]
+    assert_same(model(**inputs).logits, expected)
     assert ran(launches) == ALL
