@@ -178,7 +178,7 @@ def _draw_bars(axes: Axes, result: CaseResult, places: int) -> None:
     axes.set_title(printable(result.case.family), loc="left", weight="bold")
     axes.set(xlim=(0, 1.3), xticks=[0, 0.5, 1], ylim=(places - 0.4, -0.6))
     what = f"{STAGE_NAMES[result.last_stage]} speed, relative to the fastest"
-    axes.set_xlabel(f"{what}\n{_wrapped(result.case.shape, 52)}", fontsize=8)
+    axes.set_xlabel(f"{what}\n{_wrapped(result.case.shape, 40)}", fontsize=8)
     axes.grid(False, axis="y")
 
 
