@@ -123,7 +123,9 @@ def _make_plan(model: nn.Module, parts: Collection[Part]) -> Plan:
         for module in children_first:
             if rule.part in (*parts, None) or rule in swap_of(module).rules:
                 plan.examine(rule, module)
-            if rule in plan.labels.get(module, ()) and overrides_forward(module):
+            # A wrapper that came after the swap, such as `Trainer`'s autocast, calls ours.
+            is_new = rule in plan.labels.get(module, ()) and rule not in swap_of(module).rules
+            if is_new and overrides_forward(module):
                 del plan.labels[module][rule]
                 plan.reasons[module, rule.part] = (
                     "its `forward` was replaced on the instance; swap before that is done"
@@ -156,7 +158,7 @@ def _report(plan: Plan) -> SwapReport:
         if any(rule.part == "attention" for rule in labels):
             attention.add(name)
         if module in reasons:
-            skipped[name] = "; ".join(reasons[module])
+            skipped[name] = "; ".join(dict.fromkeys(reasons[module]))
     notes = tuple(note for rule in RULES for note in rule.notes(plan))
     return SwapReport(swapped, skipped, frozenset(attention), notes)
 

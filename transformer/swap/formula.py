@@ -137,7 +137,7 @@ class FormulaRule(ReadingRule):
         @functools.wraps(forward)
         def guarded(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             # Each call of a swapped module pays for this, so the usual one stays in this frame.
-            x = args[0] if args else next(iter(kwargs.values()), None)
+            x: Any = args[0] if args else next(iter(kwargs.values()), None)
             if not isinstance(x, Tensor):
                 fuses = False
             elif applies(x):

@@ -100,6 +100,7 @@ def _with_swap(cls: Any, swap: Swap) -> Any:
 
 
 def _derive(base: Any, swap: Swap) -> Any:
+    name = base.__name__
     has_use = any(rule.reaches_delegates for rule in swap.rules)
     delegates = delegates_of(base.forward) if has_use else set()
 
@@ -115,7 +116,8 @@ def _derive(base: Any, swap: Swap) -> Any:
     @functools.wraps(base.forward)
     def original(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():  # Dynamo takes a class that is `allow_in_graph` for a function.
-            return super(mixins[-1] if mixins else cls, module).forward(*args, **kwargs)
+            parent: Any = super(mixins[-1] if mixins else cls, module)
+            return parent.forward(*args, **kwargs)
         return base.forward(module, *args, **kwargs)
 
     def reduce(module: nn.Module, protocol: SupportsIndex) -> Any:
@@ -132,14 +134,14 @@ def _derive(base: Any, swap: Swap) -> Any:
             rule.prepare(module)
 
     # The name stays, because other libraries act on it: `_no_split_modules`, FSDP's wrapping
-    # policies and weight initialisation in Transformers. Only `repr` shows the difference.
+    # policies, and weight initialisation and `Trainer` in Transformers. Only `repr` differs.
     members = {
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
         "__reduce_ex__": reduce,
         "__setstate__": set_state,
-        "_get_name": lambda module: f"Fused{base.__name__}",
+        "__repr__": lambda module: base.__repr__(module).replace(name, f"Fused{name}", 1),
         "_swap": swap,
         "_swap_base": base,
         "_swap_backend": swap.backend,
@@ -151,7 +153,7 @@ def _derive(base: Any, swap: Swap) -> Any:
     for rule in swap.rules:
         members |= rule.members(members["forward"], swap.backend)
     with_own_code(members["forward"])
-    mixins = [rule.mixin for rule in swap.rules if rule.mixin is not None]
+    mixins: list[Any] = [rule.mixin for rule in swap.rules if rule.mixin is not None]
     cls = type(base)(base.__name__, (*mixins, base), members)
     cls._swap_forward = cls.forward  # Transformers' layers wrap it as the class is made.
     return cls

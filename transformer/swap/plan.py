@@ -1,7 +1,7 @@
 """Rules, and what they decide about one model before any of it is changed."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, ClassVar, Literal, TypeVar, cast
 
@@ -84,7 +84,7 @@ class Plan:
         self.labels: dict[nn.Module, dict[Rule, str]] = {}
         self.reasons: dict[tuple[nn.Module, Part | None], str] = {}
         self.covered: set[tuple[nn.Module, Part | None]] = set()
-        self._findings: dict[Hashable, object] = {}
+        self._findings: dict[object, object] = {}
 
     def examine(self, rule: Rule, module: nn.Module) -> None:
         """Record what `rule` says about `module`."""
@@ -130,7 +130,7 @@ class Plan:
             module: by_name[name.rpartition(".")[0]] for name, module in by_name.items() if name
         }
 
-    def once(self, key: Hashable, find: Callable[[], T]) -> T:
+    def once(self, key: object, find: Callable[[], T]) -> T:
         """`find()`, or the `LeftAlone` that it raises, worked out once in this plan."""
         if key not in self._findings:
             try:

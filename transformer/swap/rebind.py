@@ -101,7 +101,8 @@ def delegate_views(delegates: set[str], substitute: Substitute) -> dict[str, pro
     def view(name: str) -> property:
         def get(module: object) -> Any:
             delegate = getattr(module, name)
-            if is_compiling() or (cls := rebound_class(type(delegate))) is None:
+            own: Any = type(delegate)
+            if is_compiling() or (cls := rebound_class(own)) is None:
                 return delegate
             twin: object = object.__new__(cls)
             twin.__dict__ = vars(delegate)
@@ -233,7 +234,7 @@ class _Copier:
         for name in sorted(loaded):
             if name in live:
                 self.guard.require_same(self.guard.global_of(function, name), live[name])
-            elif name not in function.__builtins__:  # type: ignore[attr-defined]
+            elif name not in function.__builtins__:
                 self.guard.require(f"{name!r} not in {self.guard.constant(live)}")
         # Without `__name__`, by which `torch.compile` would look the globals up in the real module.
         kept = (loaded | {"__builtins__", "__package__", "__spec__"}) & live.keys()

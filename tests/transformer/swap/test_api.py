@@ -317,3 +317,9 @@ def test_parametrisation_added_after_the_swap(device, launches):
     ff.unswap(module)
     assert_same(out, module(x, x, x, need_weights=False)[0])
     assert len(launches) == count > 0 and not isinstance(module, ff.MultiheadAttention)
+
+
+def test_only_repr_shows_the_swap():
+    """`Trainer` decides by `_get_name` whether to shift the labels."""
+    ff.swap(norm := nn.LayerNorm(8))
+    assert norm._get_name() == "LayerNorm" and repr(norm) == f"Fused{nn.LayerNorm(8)!r}"

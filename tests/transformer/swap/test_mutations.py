@@ -31,6 +31,7 @@ PROGRAMS = {
         "h = self.c(h)",
     ],
     "relu": ["h = self.a(x)", "h = self.dropout(h.relu())", "h = self.c(h)"],
+    "relu last": ["h = self.a(x)", "h = self.dropout(h).relu()", "h = self.c(h)"],
     "gelu": ["h = x + 0.044715 * x**3", "h = 0.5 * x * (1 + torch.tanh(0.7978845608 * h))"],
     "attention": [
         "q, k, h = (f(x).view(len_(x), -1, 2, 4).transpose(1, 2) for f, x in inputs)",

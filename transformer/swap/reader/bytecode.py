@@ -100,7 +100,7 @@ def undecorated(function: Any) -> Iterator[FunctionType]:
         function = getattr(function, "__wrapped__", None)
 
 
-def names_in(function: FunctionType) -> set[str]:
+def names_in(function: Any) -> set[str]:
     """The globals and attributes that `function` names, under its decorators too."""
     codes = (code for layer in undecorated(function) for code in nested_code(layer.__code__))
     return {name for code in codes for name in code.co_names}
@@ -156,7 +156,9 @@ def methods_of(cls: type) -> dict[str, FunctionType]:
     for base in reversed(cls.__mro__):
         is_torchs = base is object or base.__module__.startswith("torch.")
         found.update(dict.fromkeys(vars(base)) if is_torchs else vars(base))
-    members = {n: m.__func__ if type(m) is staticmethod else m for n, m in found.items()}
+    members: dict[str, Any] = {
+        n: m.__func__ if type(m) is staticmethod else m for n, m in found.items()
+    }
     # A module is entered through `forward`, and a helper object through `__call__`.
     entry = None if hasattr(cls, "forward") else "__call__"
     names = [name for name in members if name == entry or not name.startswith("__")]

@@ -51,7 +51,7 @@ class StandIn:
         return _state(self).world.call(self, args, kwargs)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(_state(self).world.items(self))
+        return iter(list(_state(self).world.items(self)))
 
     def __getitem__(self, index: Any) -> Any:
         return _state(self).world.items(self)[index]
@@ -99,7 +99,7 @@ class World:
 
     def __init__(self, guard: Guard) -> None:
         self.guard, self.trace = guard, Trace()
-        self.called: list[StandIn] = []
+        self.called: list[Any] = []
         self.tensors: list[Symbol] = []
         self.inlined: list[nn.Module] = []
         self.opaque: list[Callable[..., Any]] = []
@@ -211,11 +211,11 @@ class World:
         if any(real is each for each in self.opaque):
             others = [self.variable_of(each) for each in args[1:]]
             return opaque_call(self.trace, name, (args[0], *others), exprs_of(args[0]).shape)
-        if real is getattr(math, name, None) and all(map(is_plain, args)):
+        if callable(real) and real is getattr(math, name, None) and all(map(is_plain, args)):
             return real(*args)
         if real is torch.finfo and type(args[0]) is Symbol:
             return SimpleNamespace(min=Symbol(self.trace, LOWEST, HIDDEN_SCORE))
-        if real is torch.jit.is_scripting:
+        if real is torch.jit.is_scripting:  # type: ignore[attr-defined]
             return False
         if is_stock(real, name) and real in (getattr(torch, name, None), getattr(F, name, None)):
             return apply(real, *args, **kwargs)

@@ -89,7 +89,7 @@ class Reader(World):
         return True
 
     def _outcome(self, code: Callable[..., Any], case: Case) -> _Outcome:
-        results: dict[Hashable, Hashable] = {}
+        results: dict[Hashable, Any] = {}
         pending: list[tuple[bool, ...]] = [()]
         while pending:
             answers = pending.pop()

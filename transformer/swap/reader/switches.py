@@ -17,7 +17,7 @@ from fusedformer.transformer.fused.guard import original_class
 from fusedformer.transformer.swap.reader.bytecode import is_helper, undecorated
 from fusedformer.transformer.swap.reader.symbols import is_plain
 
-_TESTS = {"==": operator.eq, "!=": operator.ne, "IS_OP": operator.is_}
+_TESTS: dict[str, Any] = {"==": operator.eq, "!=": operator.ne, "IS_OP": operator.is_}
 _TESTS["CONTAINS_OP"] = lambda item, items: item in items
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _NO_EFFECT = ("TO_BOOL", "EXTENDED_ARG", "NOP")

@@ -157,7 +157,7 @@ class Symbol:
     def __bool__(self) -> bool:
         if isinstance(self._sample, Tensor):
             raise LeftAlone("it branches on the values of a tensor")
-        return self != 0
+        return bool(self != 0)
 
     def __iter__(self) -> Iterator["Symbol"]:
         if self._expr.shape is not None:

@@ -102,7 +102,8 @@ class IndirectRule(Rule):
             run = watched
             if len(names) == 1 and not torch.compiler.is_compiling():
                 delegate = getattr(module, names[0], None)
-                is_direct, has_other_code = _routes_of(type(delegate))
+                cls: Any = type(delegate)
+                is_direct, has_other_code = _routes_of(cls)
                 if is_direct:
                     has_other_code = has_other_code or not all(
                         map(is_plain, vars(delegate).values())

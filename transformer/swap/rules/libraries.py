@@ -99,9 +99,8 @@ def _xformers(
     if packed:
         sides = attn_bias.q_seqinfo, attn_bias.k_seqinfo
         sequences = [x.seqstart.to(q.device) for x in sides] + [x.max_seqlen for x in sides]
-        out = varlen_attention(
-            *(x.squeeze(0) for x in (q, k, v)), *sequences, align=align, **options
-        )
+        q, k, v = (x.squeeze(0) for x in (q, k, v))
+        out = varlen_attention(q, k, v, *sequences, align=align, **options)
     else:
         if is_dense and attn_bias is not None:
             options["bias"] = (

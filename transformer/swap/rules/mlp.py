@@ -99,12 +99,15 @@ class ReluFeedForward(NamedTuple):
     inside: nn.Module | None
     after: nn.Module | None
     casts: Casts
+    drops_first: bool = False  # The two commute.
 
     @property
     def label(self) -> str:
         return "bias + ReLU" if self.inside is None else "bias + ReLU + dropout"
 
     def formula(self, x: Tensor) -> Tensor:
+        if self.drops_first:
+            return self._finish(F.relu(_dropped(self.first(x), self.inside)))
         return self._finish(_dropped(F.relu(self.first(x)), self.inside))
 
     def fused(self, x: Tensor) -> Tensor:
@@ -237,7 +240,8 @@ def _feed_forwards(reader: Reader) -> Iterator[Any]:
             if activation == "relu" and (
                 inside is not None or "net" in own_children(reader.subject)
             ):
-                yield ReluFeedForward(widening[0], last, inside, after, cast)
+                for drops_first in (False, True):
+                    yield ReluFeedForward(widening[0], last, inside, after, cast, drops_first)
 
 
 class AddNorm(NamedTuple):

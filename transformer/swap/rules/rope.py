@@ -137,7 +137,10 @@ class Rotation(NamedTuple):
         heads_first = self.axes == "BHLD"
         if not heads_first:
             tensors = [x.transpose(-3, -2) for x in tensors]
-        options = {"interleaved": self.interleaved, "per_feature": self.tables == "feature"}
+        options: dict[str, Any] = {
+            "interleaved": self.interleaved,
+            "per_feature": self.tables == "feature",
+        }
         if len(tensors) == 1:
             rotated = [rope(tensors[0], cos, sin, **options)]
         else:
@@ -154,7 +157,7 @@ def _spellings(layout: tuple[str, str], given: Any, per_pair: bool) -> Iterator[
     forms += [(tables, True, None), (tables, False, "cat"), (tables, True, "cat")]
     forms += [(tables, True, "stack")]
     for padded, form in itertools.product((True, False), forms):
-        yield Rotation(*layout, given, *form, padded)
+        yield Rotation(*layout, given, *form)._replace(padded=padded)
 
 
 def _case(reader: Reader, count: int, form: Rotation, rest: bool) -> Case:
@@ -258,7 +261,8 @@ class _Reading:
     """One kind of call. `guard` returns its forms, or None if they are stale."""
 
     def __init__(self, function: Any, kind: Kind) -> None:
-        guard, forms = Guard(), ()
+        guard = Guard()
+        forms: tuple[Rotation, ...] = ()
         # Tracers, transforms and autocast, which the caller may be under, belong to its thread.
         with ThreadPoolExecutor(1) as thread, contextlib.suppress(LeftAlone, RuntimeError):
             forms = thread.submit(tuple, _read(function, kind, guard)).result()
