@@ -130,8 +130,10 @@ def _forward(case: Case, device: torch.device) -> Forward:
         inputs["attention_mask"] = (tokens != 0).long()
     if training:
         inputs["labels"] = tokens
-        if name in _DECODERS:
-            inputs["use_cache"] = False  # As Transformers' `Trainer` has it.
+        if name == "qwen3" and not padded:
+            # No cache, as under `Trainer`. The model would then look for packed sequences, and on
+            # a GPU without values find some. So it is handed the mask that it would make: none.
+            inputs |= {"use_cache": False, "attention_mask": {"full_attention": None}}
     elif name == "t5":
         inputs["decoder_input_ids"] = tokens
     elif name in _DECODERS:
