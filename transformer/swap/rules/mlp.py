@@ -280,5 +280,6 @@ class AddNormRule(FormulaRule):
 
 
 def _add_norms(reader: Reader) -> Iterator[AddNorm]:
+    called: list[Any] = reader.called
     for dropout in reader.called_of(_is_dropout):
-        yield AddNorm(reader.called[0], dropout, reader.called[-1])
+        yield AddNorm(called[0], dropout, called[-1])

@@ -39,11 +39,10 @@ class LayerRule(Rule):
         # A formula or a mixin replaces the module's own code.
         if isinstance(attention, FormulaRule) or (attention and attention.mixin):
             return None
-        if (
-            not children
-            or plan.is_settled(module, "blocks")
-            or not (norms or attention or _is_in_layer(module, plan))
-        ):
+        if not children or plan.is_settled(module, "blocks"):
+            return None
+        is_in_layer = attention is not None or _is_in_layer(module, plan)
+        if not (norms or is_in_layer):
             return None
         found = [each for layer in undecorated(cls.forward) for each in _rewritten(cls, layer)[1]]
         targets = {
@@ -54,7 +53,7 @@ class LayerRule(Rule):
         fused = [(kind, names) for kind, names in found if kind in targets]
         labels = [targets[kind][0] for kind, names in fused if targets[kind][1].issuperset(names)]
         calls = any(name in children for _, names in found for name in names)
-        if calls and not labels and (attention or _is_in_layer(module, plan)):
+        if calls and not labels and is_in_layer:
             return "direct calls"
         return ", ".join(dict.fromkeys(labels)) or None
 
