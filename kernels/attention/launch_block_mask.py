@@ -1,5 +1,7 @@
 """From a dense mask or bias to what `device/block_mask.py` describes, and from bits back."""
 
+from typing import Any, cast
+
 import torch
 from torch import Tensor
 
@@ -87,7 +89,8 @@ def unpack_mask(bits: Tensor, slots: Tensor | None, q_len: int, k_len: int) -> T
     lanes = torch.arange(MASK_BLOCK_SIZE, device=bits.device, dtype=torch.int32)
     rows, columns = lanes[:, None], lanes[None, :]
     # `fn` is the plain Python function, which takes PyTorch's tensors as well.
-    blocks = words[..., thread_of.fn(rows, columns // 2 % 4)] >> bit_of.fn(rows, columns) & 1
+    thread, bit = (cast(Any, helper).fn for helper in (thread_of, bit_of))
+    blocks = words[..., thread(rows, columns // 2 % 4)] >> bit(rows, columns) & 1
     return join_blocks(blocks.bool(), q_len, k_len)
 
 

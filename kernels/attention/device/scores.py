@@ -100,7 +100,7 @@ def _mask_bits(scoring: ScoreParams, sequence: SeqlenInfo, at: TileCoords) -> tl
         queries, keys = rows, first + lanes // 4 * MASK_BLOCK
     inside = (queries < sequence.q_len) & (keys < sequence.k_stored)
     pointers = block_words(
-        scoring.mask_bits,
+        scoring.mask_bits,  # type: ignore[arg-type]
         scoring.mask_slots,
         sequence.batch,
         at.head,

@@ -40,7 +40,14 @@ def load_bits(
     keys = key + gl.arange(0, BLOCKS, _bits_layout(1))[None, :][:, :, None] * MASK_BLOCK
     inside = wanted & (query < sizes.q_rows) & (keys < sizes.k_rows)
     first = block_words(
-        scoring.mask_bits, scoring.mask_slots, sample, head, query, keys, inside, TRANSPOSED
+        scoring.mask_bits,  # type: ignore[arg-type]
+        scoring.mask_slots,
+        sample,
+        head,
+        query,
+        keys,
+        inside,
+        TRANSPOSED,
     )
     return gl.load(first + threads, inside, 0)
 
