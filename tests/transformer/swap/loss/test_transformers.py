@@ -106,6 +106,17 @@ def test_other_losses_are_left_and_reported():
     assert "lm_head" in ff.swap(model_of("classifier"), **ONLY_LOSS).skipped[""]
 
 
+def test_a_loss_on_the_output_of_another_language_model(device, launches):
+    sides = build("bert").bert, build("gpt2", add_cross_attention=True)
+    model = transformers.EncoderDecoderModel(None, *sides).to(device)
+    model.config.decoder_start_token_id, model.config.pad_token_id = 1, 0
+    original, fused, report = loss_twins(model)
+    batch = labelled(device)
+    assert not report.skipped
+    assert_same_training(fused, original, lambda model: model(**batch).loss)
+    assert fused_losses(launches) == 1
+
+
 def test_a_resized_vocabulary(device, launches):
     twins = loss_twins(build("llama").to(device))[:2]
     for model in twins:
@@ -157,7 +168,9 @@ def test_dora_on_the_head_is_left():
     assert "not plain LoRA" in report.skipped["base_model.model"]
 
 
-def test_trainer_with_gradient_accumulation(device, launches, tmp_path):
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_trainer_with_gradient_accumulation(smoothing, device, launches, tmp_path):
+    """`Trainer` smooths labels by itself, and shifts them if it knows the model's name."""
     pytest.importorskip("accelerate")
     batches = [labelled("cpu") for _ in range(4)]
     rows = [{key: value[row] for key, value in each.items()} for each in batches for row in (0, 1)]
@@ -168,6 +181,7 @@ def test_trainer_with_gradient_accumulation(device, launches, tmp_path):
         num_train_epochs=1,
         optim="sgd",
         learning_rate=0.1,
+        label_smoothing_factor=smoothing,
         logging_steps=1,
         save_strategy="no",
         report_to=[],
@@ -180,7 +194,7 @@ def test_trainer_with_gradient_accumulation(device, launches, tmp_path):
         logged = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
         found.append((torch.tensor(logged), model.state_dict()))
     assert_same(*found)
-    assert fused_losses(launches) == 4
+    assert fused_losses(launches) == (0 if smoothing else 4)
     assert trainer.predict(rows).predictions.shape == (8, 6, 40)
 
 
