@@ -12,7 +12,7 @@ import inspect
 import textwrap
 from collections.abc import Iterable
 from types import CodeType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -223,7 +223,7 @@ class _Flow(ast.NodeVisitor):
         """Whether `node` names the head, a module around it, or a method that names either."""
         found = self._find(node)
         if isinstance(found, MethodType) and isinstance(found.__self__, nn.Module):
-            named = names_in(found.__func__) | {found.__name__}
+            named = names_in(cast(FunctionType, found.__func__)) | {found.__name__}
             children = found.__self__.named_children()
             modules = [child for name, child in children if name in named or "forward" in named]
         else:
