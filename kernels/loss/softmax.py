@@ -31,13 +31,6 @@ class Transform(NamedTuple):
     softcap: float | None
 
 
-class ClassWeights(NamedTuple):
-    """Each class's factor on its share of a target. Only smoothing needs their sum."""
-
-    each: tl.tensor
-    total: tl.tensor | None
-
-
 def _default_tiles(architecture: int, shape: RowShape) -> Tiles:
     # Many warps on a wide row leave few rows in flight, so the second pass finds them in L2.
     rows = max(min(1024 // shape.width, 64), 1)
@@ -64,16 +57,16 @@ def launch_softmax_loss(
     (count, classes), device = logits.shape, logits.device
     shape = RowShape(min(power_of_two(classes), _WIDEST_BLOCK), logits.element_size())
     tiles = TILES.tiles(architecture(device), shape)
-    smoothing, weights = objective.distribution(classes), None
-    if class_weight is not None:
-        weights = ClassWeights(class_weight, class_weight.sum() if smoothing.off else None)
+    smoothing = objective.distribution(classes)
+    total_weight = class_weight.sum() if class_weight is not None and smoothing.off else None
     launch(
         softmax_loss,
         (ceil_div(count, tiles.rows),),
         device,
         logits,
         Transform(bias, objective.logit_scale, objective.softcap),
-        weights,
+        class_weight,
+        total_weight,
         target,
         losses,
         row_scales,
@@ -96,7 +89,8 @@ def launch_softmax_loss(
 def softmax_loss(
     logits: tl.tensor,
     transform: Transform,
-    weights: ClassWeights | None,
+    weights: tl.tensor | None,
+    total_weight: tl.tensor | None,
     target: tl.tensor,
     losses: tl.tensor,
     row_scales: tl.tensor | None,
@@ -150,10 +144,10 @@ def softmax_loss(
     # The target's mass is 1 unless classes are weighted.
     label_weight, mass = 1.0, 1.0
     if weights is not None:
-        label_weight = tl.load(weights.each + label, known, 0.0)
+        label_weight = tl.load(weights + label, known, 0.0)
         mass = (smoothing.on - smoothing.off) * label_weight
         if SMOOTH:
-            mass += smoothing.off * tl.load(weights.total)
+            mass += smoothing.off * tl.load(total_weight)
     # Every logit is measured from the label's, so that nothing large cancels.
     loss = smoothing.constant + mass * (row_max - at_label + tl.log(row_sum))
     if SMOOTH:
@@ -258,10 +252,10 @@ def _gradient(
 
 @triton.jit
 def _weighted(
-    x: tl.tensor, weights: ClassWeights | None, columns: tl.tensor, CLASSES: tl.constexpr
+    x: tl.tensor, weights: tl.tensor | None, columns: tl.tensor, CLASSES: tl.constexpr
 ) -> tl.tensor:
     if weights is not None:
-        x = x * load_vector(weights.each, columns, CLASSES)
+        x = x * load_vector(weights, columns, CLASSES)
     return x
 
 
