@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fusedformer as ff
 from fusedformer.kernels.accuracy import compare, require
 from fusedformer.kernels.loss import chunks
-from fusedformer.kernels.offline.compiler import dry_run
+from fusedformer.kernels.offline.compiler import compile_for, dry_run
 from fusedformer.kernels.reference import loss as reference
 from fusedformer.kernels.tiles import Tiles, forced
 from tests.kernels.rows.support import DTYPES, check_loss, dtypes, layouts, leaf, loss_pair
@@ -197,6 +197,16 @@ def test_a_certain_row_has_no_loss_and_no_gradient(device, options):
     losses = ff.linear_cross_entropy(hidden, weight, target, reduction="none", **options)
     assert not losses.any()
     assert not torch.autograd.grad(losses.sum(), hidden)[0].any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OPTIONS)
+def test_each_option_compiles(name):
+    loss, _ = with_options(OPTIONS[name], "meta")
+    with compile_for(90) as binaries:
+        loss(**operands("meta", (3,)))
+    assert binaries
+    assert all(binary.fits for binary in binaries)
 
 
 def test_the_options_by_hand():
