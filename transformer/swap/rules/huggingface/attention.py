@@ -36,7 +36,7 @@ class InterfaceRule(ReadingRule):
 
     def examine(self, module: nn.Module, plan: Plan) -> str | None:
         cls = original_class(module)
-        found = plan.once((self, cls), lambda: find_globals(cls, _is_registry))
+        found = plan.once((self, id(cls)), lambda: find_globals(cls, _is_registry))
         if not found:
             return None
         head_dim = getattr(module, "head_dim", None)

@@ -35,7 +35,7 @@ class MaskRule(Rule):
             return None
         cls = original_class(module)
         try:
-            found = plan.once((self, cls), lambda: find_globals(cls, _is_maker))
+            found = plan.once((self, id(cls)), lambda: find_globals(cls, _is_maker))
         except LeftAlone:
             return None
         return "masks" if found else None

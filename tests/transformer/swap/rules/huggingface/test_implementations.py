@@ -247,3 +247,12 @@ def test_gemma_4_is_decided_layer_by_layer(implementation, device, launches):
     inputs = inputs_of("left", device)
     assert_same_step(swapped, original, lambda model: model(**inputs).logits, tolerance=2e-4)
     assert ran(launches) == {"attention"}
+
+
+def test_sinks_that_are_spelled_as_a_factor(device, launches):
+    config = transformers.GraniteSWAConfig(**GROUPED, attn_implementation="eager")
+    model = randomise(transformers.GraniteSWAForCausalLM(config)).to(device)
+    original, swapped, _ = twins(model, strict=True, **ONLY_ATTENTION)
+    inputs = inputs_of("left", device)
+    assert_same_step(swapped, original, lambda model: model(**inputs).logits)
+    assert ran(launches) == {"attention"}
