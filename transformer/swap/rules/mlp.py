@@ -262,7 +262,7 @@ class AddNorm(NamedTuple):
 
 class AddNormRule(FormulaRule):
     name, part, label = "add norm", "blocks", "bias + dropout + residual + norm"
-    compiler_fuses = True
+    any_tensor = compiler_fuses = True
 
     def examine(self, module: nn.Module, plan: Plan) -> str | None:
         children = list(module.children())
