@@ -234,7 +234,7 @@ class _Copier:
         for name in sorted(loaded):
             if name in live:
                 self.guard.require_same(self.guard.global_of(function, name), live[name])
-            elif name not in function.__builtins__:
+            elif name not in function.__builtins__:  # type: ignore[attr-defined]
                 self.guard.require(f"{name!r} not in {self.guard.constant(live)}")
         # Without `__name__`, by which `torch.compile` would look the globals up in the real module.
         kept = (loaded | {"__builtins__", "__package__", "__spec__"}) & live.keys()

@@ -211,7 +211,7 @@ class World:
         if any(real is each for each in self.opaque):
             others = [self.variable_of(each) for each in args[1:]]
             return opaque_call(self.trace, name, (args[0], *others), exprs_of(args[0]).shape)
-        if callable(real) and real is getattr(math, name, None) and all(map(is_plain, args)):
+        if real is vars(math).get(name, math) and all(map(is_plain, args)):
             return real(*args)
         if real is torch.finfo and type(args[0]) is Symbol:
             return SimpleNamespace(min=Symbol(self.trace, LOWEST, HIDDEN_SCORE))

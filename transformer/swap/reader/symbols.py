@@ -152,7 +152,7 @@ class Symbol:
         if any(isinstance(sample, Tensor) for sample in samples_of(sides)):
             raise LeftAlone("it compares the values of tensors")
         left, right = exprs_of(sides)
-        return left != right and self._trace.decide("<", left, right)
+        return bool(left != right) and self._trace.decide("<", left, right)
 
     def __bool__(self) -> bool:
         if isinstance(self._sample, Tensor):
