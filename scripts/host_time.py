@@ -43,25 +43,29 @@ def ratios(family: Family, case: Case, shapes: str) -> Iterator[tuple[str, Stage
             yield interface, stage, times[each.name].best / times[each.replaces].best
 
 
-def print_table(title: str, families: list[Family], wanted: list[str]) -> None:
+def print_rows(name: str, cases: list[tuple[Family, Case]]) -> None:
     rows: dict[str, dict[tuple[str, str], str]] = defaultdict(dict)
-    for family in families:
-        cases = map(family.case, [*family.standard, *family.full])
-        for case in {case.key: case for case in cases}.values():
-            name, decodes = case.word(title.lower()), case.word("mode") == "decoding"
-            if wanted and name not in wanted:
-                continue
-            shapes = "changing" if decodes or case.word("inputs") == "changing" else "fixed"
-            for interface, stage, ratio in ratios(family, case, shapes):
-                detail = "padded" if case.word("inputs") == "padded" else interface
-                detail = f"decoding, batch {case.size('batch')}" if decodes else detail
-                rows[f"{name}, {detail}" if detail else name][stage, shapes] = f"{ratio:.2f}"
-            gc.collect()
-    print(f"\n| {title} | {HEADER}\n|---{'|---:' * len(COLUMNS)}|")
+    for family, case in cases:
+        decodes = case.word("mode") == "decoding"
+        shapes = "changing" if decodes or case.word("inputs") == "changing" else "fixed"
+        for interface, stage, ratio in ratios(family, case, shapes):
+            detail = "padded" if case.word("inputs") == "padded" else interface
+            detail = f"decoding, batch {case.size('batch')}" if decodes else detail
+            rows[f"{name}, {detail}" if detail else name][stage, shapes] = f"{ratio:.2f}"
+        gc.collect()
     for label, cells in rows.items():
-        print(
-            f"| {label} | {' | '.join(cells.get(column, '') for column in COLUMNS)} |", flush=True
-        )
+        print("|", " | ".join([label, *(cells.get(each, "") for each in COLUMNS)]), "|", flush=True)
+
+
+def print_table(title: str, families: list[Family], wanted: list[str]) -> None:
+    by_name: dict[str, dict[str, tuple[Family, Case]]] = defaultdict(dict)
+    for family in families:
+        for case in map(family.case, [*family.standard, *family.full]):
+            by_name[case.word(title.lower())][case.key] = family, case
+    print(f"\n| {title} | {HEADER}\n|---{'|---:' * len(COLUMNS)}|")
+    for name, cases in by_name.items():
+        if name in wanted or not wanted:
+            print_rows(name, list(cases.values()))
 
 
 if __name__ == "__main__":
