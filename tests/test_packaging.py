@@ -67,6 +67,7 @@ print(ff.attention(*[x[None]] * 3, causal=True).shape)
     assert "[1, 5, 2, 16]" in run(sys.executable, "-c", program)
 
 
+@pytest.mark.slow
 def test_inspect_prints_each_kernel():
     command = ("inspect", "--arch", "90", "--only", "attention causal bf16 d64")
     table = run(sys.executable, "-m", "fusedformer", *command)

@@ -43,7 +43,7 @@ def test_main_configurations_on_hopper(label):
         assert binary.spilled_bytes <= (96 if label.endswith(TIGHT) else 0), binary
         if binary.name.startswith(("attention_forward", "attention_backward")):
             # wgmma needs 64 rows, which a decoding step or 32 tokens do not fill.
-            few_rows = "decode" in label or "length 32" in label
+            few_rows = any(word in label for word in ("decode", "paged", "length 32"))
             assert binary.matrix_instruction == ("mma" if few_rows else "wgmma"), binary
             assert binary.widest_load == 128, binary
             # A tile that is loaded element by element takes 32 loads or more.

@@ -221,7 +221,7 @@ def test_one_cuda_graph_serves_every_decoding_step(device):
 
 
 @pytest.mark.gpu
-def test_side_streams_and_other_cards(device):
+def test_side_streams_and_other_gpus(device):
     inputs = [x.detach() for x in qkv(device, (2, 4, 700, 64))]
     expected = ff.attention(*inputs, causal=True)
     for index in range(min(torch.cuda.device_count(), 2)):

@@ -50,7 +50,7 @@ def test_main_configurations_on_hopper(label):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", sorted(set(SHARED_MEMORY) - {90}))
-def test_main_configurations_on_other_cards(architecture):
+def test_main_configurations_on_other_gpus(architecture):
     assert_all_fit(architecture, lambda: [run() for run in ROWS.values()])
 
 
@@ -73,7 +73,7 @@ def test_a_width_that_is_no_multiple_of_16_keeps_vector_loads():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("width", [1, 3, 100, 2048, 4096, 8192, 16384, 70000])
-def test_the_heaviest_norms_fit_the_smallest_card(width):
+def test_the_heaviest_norms_fit_the_smallest_gpu(width):
     def run():
         for dtype in (torch.float32, torch.bfloat16):
             x, vector = meta(4096, width, dtype=dtype), meta(width, dtype=torch.float32)
