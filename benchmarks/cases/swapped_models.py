@@ -65,9 +65,14 @@ class _Swapped(Workload):
         sizes = {name: min(self.case.size(name), most) for name, most in _CHECKED_SIZES.items()}
         case, device = self.case.changed(**sizes), self.subject.device
         forward = _forward(case, device)
+
+        def run(model: Any) -> Tensor:
+            model.training = case.word("loss") == "fused"  # Its layers keep dropout off.
+            return forward(model)
+
         return Subject(case, device, _build).check(
-            lambda model: forward(candidate.make(model)),
-            lambda model: forward(architectures.with_eager_attention(model)),
+            lambda model: run(candidate.make(model)),
+            lambda model: run(architectures.with_eager_attention(model)),
         )
 
 
@@ -131,14 +136,24 @@ def _forward(case: Case, device: torch.device) -> Forward:
     if training:
         inputs["labels"] = tokens
         if name == "qwen3" and not padded:
-            # No cache, as under `Trainer`. The model would then look for packed sequences, and on
-            # a GPU without values find some. So it is handed the mask that it would make: none.
-            inputs |= {"use_cache": False, "attention_mask": {"full_attention": None}}
+            return functools.partial(_without_cache, inputs)
     elif name == "t5":
         inputs["decoder_input_ids"] = tokens
     elif name in _DECODERS:
         inputs["logits_to_keep"] = 1
     return lambda model: model(**inputs)[0]
+
+
+def _without_cache(inputs: dict[str, Any], model: Any) -> Tensor:
+    """As under `Trainer`.
+
+    The model would then look for packed sequences, and on a GPU without values find some. So with
+    `sdpa` it is handed the mask that it would make: none. Eager attention needs its causal mask.
+    """
+    is_eager = model.config._attn_implementation == "eager"
+    mask = None if is_eager else {"full_attention": None}
+    loss: Tensor = model(**inputs, use_cache=False, attention_mask=mask)[0]
+    return loss
 
 
 def _transforming(case: Case, device: torch.device, training: bool) -> Forward:
