@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from fusedformer.kernels.runtime.context import no_grad, one_step
 from fusedformer.kernels.runtime.plans.cache import planned
@@ -22,7 +23,7 @@ R = TypeVar("R")
 
 def is_traced(first: object) -> bool:
     """Whether a call is compiled, or made on a fake, functional or other wrapper tensor."""
-    return torch.compiler.is_compiling() or type(first) not in PLAIN_TENSORS
+    return is_compiling() or type(first) not in PLAIN_TENSORS
 
 
 def _register(

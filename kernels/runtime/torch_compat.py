@@ -6,14 +6,16 @@ from types import CodeType
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import _C, Tensor, cuda, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as every_module
 
 F = TypeVar("F", bound=Callable[..., Any])
 # As PyTorch shipped them. A wrapper that was there before us has other globals.
-_MODULE_CALL = [
-    call if getattr(call, "__globals__", None) is vars(nn.modules.module) else None
+_CALL, _CALL_IMPL = (
+    call if getattr(call, "__globals__", None) is vars(every_module) else None
     for call in (getattr(nn.Module, name, None) for name in ("__call__", "_call_impl"))
-]
+)
 
 
 def constant_when_compiled(function: F) -> F:
@@ -24,16 +26,16 @@ def constant_when_compiled(function: F) -> F:
 
 def in_functorch_transform() -> bool:
     """Whether `torch.func.vmap`, `grad` or the like is running, outside compiled code."""
-    return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+    return not torch.compiler.is_compiling() and _C._are_functorch_transforms_active()
 
 
 def in_jit_trace() -> bool:
-    return not torch.compiler.is_compiling() and torch._C._is_tracing()
+    return not torch.compiler.is_compiling() and _C._is_tracing()
 
 
 def in_forward_ad() -> bool:
     """Whether a `dual_level` is open, so that tensors may carry tangents."""
-    return torch.autograd.forward_ad._current_level >= 0 and not torch.compiler.is_compiling()
+    return forward_ad._current_level >= 0 and not torch.compiler.is_compiling()
 
 
 def in_fake_mode() -> bool:
@@ -49,27 +51,27 @@ def is_examined_by_compiler() -> bool:
 
 def in_last_backward() -> bool:
     """Whether the backward pass under way frees what was saved: it has no `retain_graph`."""
-    return not torch._C._autograd._get_current_graph_task_keep_graph()
+    return not _C._autograd._get_current_graph_task_keep_graph()
 
 
 def is_intercepted() -> bool:
     """Whether a tracer, a transform or a dispatch mode expects to see every op."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch.autograd.forward_ad._current_level >= 0
+    return (
+        _C._len_torch_dispatch_stack() > 0
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+        or forward_ad._current_level >= 0
     )
 
 
 def has_saved_tensor_hooks() -> bool:
     """Whether checkpointing, offloading or the like handles what autograd saves."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def in_backward() -> bool:
     """Whether autograd's engine is running this code."""
-    return torch._C._current_graph_task_id() != -1
+    return _C._current_graph_task_id() != -1
 
 
 def intercept_operators(
@@ -100,14 +102,13 @@ def aliased_arguments(operator: Any) -> set[str]:
 
 def torch_settings() -> Hashable:
     """The state of PyTorch that decides what an op does. Every planned call pays for this."""
-    core = torch._C
     return (
         is_intercepted(),
-        core.is_grad_enabled(),
-        core._is_any_autocast_enabled() and _autocast_settings(),
-        core._get_fp32_precision_getter("cuda", "matmul"),
-        core._get_deterministic_algorithms(),
-        torch.cuda._initialized and core._cuda_getDevice(),
+        _C.is_grad_enabled(),
+        _C._is_any_autocast_enabled() and _autocast_settings(),
+        _C._get_fp32_precision_getter("cuda", "matmul"),
+        _C._get_deterministic_algorithms(),
+        cuda._initialized and _C._cuda_getDevice(),
     )
 
 
@@ -124,7 +125,7 @@ def tensor_guard(
     It compares type, dtype, device, `requires_grad` and dispatch keys, and holds no tensor.
     A tensor without strides, such as a nested one, would abort the process.
     """
-    guards: Any = torch._C._dynamo.guards.TensorGuards
+    guards: Any = _C._dynamo.guards.TensorGuards
     check: Callable[..., bool] = guards(
         *tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides
     ).check
@@ -133,12 +134,12 @@ def tensor_guard(
 
 def raw_stream_getter() -> Callable[[int], int]:
     """The function that gives a device's current stream, as the driver knows it."""
-    return torch._C._cuda_getCurrentRawStream
+    return _C._cuda_getCurrentRawStream
 
 
 def cuda_allocator() -> Callable[..., Tensor]:
     """`empty_strided(shape, strides, dtype)` on the current device, without the dispatcher."""
-    allocate: Callable[..., Tensor] = cast(Any, torch._C._dynamo.guards)._empty_strided_cuda
+    allocate: Callable[..., Tensor] = cast(Any, _C._dynamo.guards)._empty_strided_cuda
     return allocate
 
 
@@ -156,8 +157,8 @@ def abandon_capture(device: torch.device, pool: tuple[int, int]) -> None:
     """Stop allocating from a failed capture's `pool`. PyTorch 2.11 goes on, and never frees it."""
     index = torch.cuda.current_device() if device.index is None else device.index
     with contextlib.suppress(RuntimeError):  # PyTorch has stopped by itself.
-        torch._C._cuda_endAllocateToPool(index, pool)
-        torch._C._cuda_releasePool(index, pool)
+        _C._cuda_endAllocateToPool(index, pool)
+        _C._cuda_releasePool(index, pool)
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -173,18 +174,18 @@ def version_of(tensor: Tensor) -> int | None:
 @constant_when_compiled
 def has_cuda_autocast_rule(op: str) -> bool:
     """Whether CUDA autocast changes the dtypes of `op`, such as `"aten::rms_norm"`."""
-    return torch._C._dispatch_has_kernel_for_dispatch_key(op, "AutocastCUDA")
+    return _C._dispatch_has_kernel_for_dispatch_key(op, "AutocastCUDA")
 
 
 def builtin_sdpa() -> Callable[..., Tensor]:
     """PyTorch's own `scaled_dot_product_attention`, whatever was installed under that name."""
-    return torch._C._nn.scaled_dot_product_attention
+    return _C._nn.scaled_dot_product_attention
 
 
 @constant_when_compiled
 def in_sdpa_kernel_block() -> bool:
     """Whether `sdpa_kernel` is open. Unlike the switch of one backend, it sets all the flags."""
-    return not (torch._C._get_overrideable_sdp_enabled() and torch._C._get_math_sdp_enabled())
+    return not (_C._get_overrideable_sdp_enabled() and _C._get_math_sdp_enabled())
 
 
 def linear_relu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -251,8 +252,7 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling `module` does more than run its class's `forward`."""
-    every_module = nn.modules.module
-    return bool(
+    if (
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
@@ -261,22 +261,24 @@ def has_hooks(module: nn.Module) -> bool:
         or every_module._global_forward_pre_hooks
         or every_module._global_backward_hooks
         or every_module._global_backward_pre_hooks
-        or "forward" in module.__dict__
-    )
+    ):
+        return True
+    return "forward" in module.__dict__
 
 
-def direct_call(module: Any) -> Any:
-    """`module.forward` if calling `module` would do no more than that, and otherwise `module`."""
-    cls = type(module)
-    is_stock = cls.__call__ is _MODULE_CALL[0] and cls._call_impl is _MODULE_CALL[1]
-    if is_stock and module._compiled_call_impl is None and not has_hooks(module):
-        return module.forward
-    return module
+def bare_child(owner: nn.Module, name: str) -> Any:
+    """`owner.name`, if that is a child whose call only runs its class's `forward`. Else None."""
+    child: Any = owner._modules.get(name)
+    if child is None or name in owner.__dict__ or has_hooks(child):
+        return None
+    cls = type(child)
+    if cls.__call__ is _CALL and cls._call_impl is _CALL_IMPL and child._compiled_call_impl is None:
+        return child
+    return None
 
 
 def count_hooks(module: nn.Module) -> int:
     """How many hooks a call of `module` runs. A `forward` of the instance's own counts as one."""
-    every_module = nn.modules.module
     tables = (
         module._forward_pre_hooks,
         module._backward_hooks,
@@ -290,7 +292,7 @@ def count_hooks(module: nn.Module) -> int:
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     """The hooks that see the result of `module`: its own and the global ones."""
-    return [*module._forward_hooks.values(), *nn.modules.module._global_forward_hooks.values()]
+    return [*module._forward_hooks.values(), *every_module._global_forward_hooks.values()]
 
 
 def module_call_code() -> CodeType:

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn import Linear
 from torch.nn import functional as F
 
 from fusedformer.kernels.activation.bias_relu import bias_relu_dropout
@@ -32,7 +33,7 @@ Affine = tuple[Tensor, Tensor | None]
 _CHEAP_TO_COPY = 1 << 20
 # In training, joining also saves two thirds of the backward pass's launches.
 _CHEAP_IN_TRAINING = 1 << 22
-_STOCK_FORWARD = nn.Linear.forward if is_stock(nn.Linear.forward, "Linear.forward") else None
+STOCK_LINEAR = Linear.forward if is_stock(Linear.forward, "Linear.forward") else None
 _PLAIN = (nn.Parameter, Tensor, type(None))
 
 
@@ -43,7 +44,7 @@ def is_plain_tensor(tensor: object) -> bool:
 
 def affine_of(layer: Any) -> Affine | None:
     """The weight and bias, if calling `layer` is exactly `F.linear` with them."""
-    if type(layer) is not nn.Linear or nn.Linear.forward is not _STOCK_FORWARD or has_hooks(layer):
+    if type(layer) is not Linear or Linear.forward is not STOCK_LINEAR or has_hooks(layer):
         return None
     parameters = own_parameters(layer)
     try:
@@ -61,8 +62,10 @@ def call_linear(layer: Any, x: Tensor) -> Tensor:
     return layer(x) if affine is None else F.linear(x, *affine)
 
 
-def joined_linear(x: Tensor, layers: Sequence[Any], *, any_length: bool = False) -> Tensor | None:
-    """The layers' outputs side by side from one matrix product, if nobody could tell and it pays.
+def joined_affine(
+    x: Tensor, layers: Sequence[Any], any_length: bool = False
+) -> tuple[Tensor, Tensor | None, list[int]] | None:
+    """The layers' joined weight and bias, and their widths, if nobody could tell and it pays.
 
     It pays on the host. With `any_length` it is also taken for a long input, where a wider product
     makes up for the copy on the device, and the caller does not mind keeping that copy.
@@ -71,14 +74,15 @@ def joined_linear(x: Tensor, layers: Sequence[Any], *, any_length: bool = False)
     if affine is None or len(layers) < 2:
         return None
     first, first_bias = affine
-    dtype, trains = first.dtype, first.requires_grad
+    (width, depth), dtype, trains = first.shape, first.dtype, first.requires_grad
     most = _CHEAP_IN_TRAINING if x.requires_grad else _CHEAP_TO_COPY
-    if len(layers) * first.numel() > most and not (any_length and x.numel() >= first.size(1) ** 2):
+    if len(layers) * width * depth > most and not (any_length and x.numel() >= depth**2):
         return None
     if x.requires_grad and not any_length and recompute.is_large(x):
         return None
     weights: list[Any] = [first]
     biases: list[Any] = [first_bias]
+    widths = [width]
     for layer in layers[1:]:
         weight, bias = affine_of(layer) or (None, None)
         if weight is None or weight.dtype != dtype or weight.requires_grad != trains:
@@ -87,7 +91,14 @@ def joined_linear(x: Tensor, layers: Sequence[Any], *, any_length: bool = False)
             return None
         weights.append(weight)
         biases.append(bias)
-    return F.linear(x, torch.cat(weights), None if first_bias is None else torch.cat(biases))
+        widths.append(weight.shape[0])
+    return torch.cat(weights), None if first_bias is None else torch.cat(biases), widths
+
+
+def joined_linear(x: Tensor, layers: Sequence[Any], *, any_length: bool = False) -> Tensor | None:
+    """The layers' outputs side by side, where `joined_affine` agrees."""
+    joined = joined_affine(x, layers, any_length)
+    return None if joined is None else F.linear(x, joined[0], joined[1])
 
 
 class Linears:

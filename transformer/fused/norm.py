@@ -85,7 +85,7 @@ _FORWARDS = {cls: cls.forward for cls in (*_DROP_INS, *_REFERENCE)}
 _DTYPES: dict[type, dict[Any, torch.dtype]] = {cls: {} for cls in _FORWARDS}
 
 
-def norm_of(module: Any, *, reference: bool = False) -> Norm | None:
+def norm_of(module: Any, reference: bool = False) -> Norm | None:
     """What a kernel may compute in place of calling `module`: a swapped norm, or one of ours.
 
     With `reference`, that includes the norms of a reference model that has not been swapped.

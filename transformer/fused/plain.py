@@ -52,7 +52,7 @@ def require_plain(model: nn.Module, expected: type[nn.Module]) -> None:
         _guards.appendleft(guard.compile("True", hooked="None"))
     if isinstance(model, gpt.GPT):
         for index, block in enumerate(model.blocks):
-            heads = gpt_wiring.heads_of(block.sa)
+            heads = gpt_wiring.heads_of(own_children(block)["sa"])
             if not gpt_wiring.are_alike(heads) or len({head.scale for head in heads}) > 1:
                 raise _edited(f"the heads of blocks.{index}.sa differ from one another")
             if not torch.compiler.is_compiling() and not gpt_wiring.are_causal(heads):

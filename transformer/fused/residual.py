@@ -4,7 +4,7 @@ Leaving each sublayer's bias, dropout and residual addition undone lets the next
 in its own pass over memory, also across the boundary between layers.
 """
 
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,28 +14,13 @@ from fusedformer.kernels.norm.api import add_norm
 from fusedformer.kernels.runtime.backend import autocast_dtype, uses_kernels
 from fusedformer.kernels.runtime.fallback import obstacle
 from fusedformer.kernels.runtime.plans.cache import planned
-from fusedformer.kernels.runtime.torch_compat import has_hooks
-from fusedformer.transformer.fused.guard import is_stock
-from fusedformer.transformer.fused.norm import Norm, norm_of, normalize
+from fusedformer.transformer.fused.norm import norm_of, normalize
 from fusedformer.transformer.modules import recompute
-
-_STOCK_DROPOUT = [
-    function if is_stock(function, name) else None
-    for function, name in ((nn.Dropout.forward, "Dropout.forward"), (F.dropout, "dropout"))
-]
 
 
 def dropout_rate(dropout: nn.Module) -> float:
     """The share that an `nn.Dropout` would drop if it were called now."""
     return cast(nn.Dropout, dropout).p if dropout.training else 0.0
-
-
-def call_dropout(dropout: Any, x: Tensor) -> Tensor:
-    """`dropout(x)` for an `nn.Dropout`, without the host time of a call that would do nothing."""
-    is_idle = not (dropout.training and dropout.p) and not has_hooks(dropout)
-    if is_idle and nn.Dropout.forward is _STOCK_DROPOUT[0] and F.dropout is _STOCK_DROPOUT[1]:
-        return x
-    return cast(Tensor, dropout(x))
 
 
 def can_fuse(x: Tensor, *others: Tensor | None) -> bool:
@@ -62,40 +47,44 @@ class Residual(NamedTuple):
 
     def normalize(self, module: nn.Module) -> tuple[Tensor, Tensor]:
         """`(module(total), total)`, in one kernel unless anyone could tell."""
-        norm = norm_of(module)
-        found = self._fused(norm, None)
-        if norm is None or found is None:
-            return self._unfused(module)
-        if recompute.is_large(found[0]):
-            norm.offer(*found)
-        return found
+        return add_then_norm(module, *self)
 
     def normalize_for_linear(self, module: nn.Module) -> tuple[Tensor, Tensor]:
         """The same in the reference models, where only linear layers read the norm's result.
 
         It is written in autocast's dtype, to which they would cast it.
         """
-        norm = norm_of(module, reference=True)
-        return self._fused(norm, autocast_dtype(self.skip)) or self._unfused(module)
+        return add_then_norm(module, *self, reference=True)
 
-    def _unfused(self, module: nn.Module) -> tuple[Tensor, Tensor]:
-        total = self.total()
-        return module(total), total
 
-    def _fused(self, norm: Norm | None, dtype: torch.dtype | None) -> tuple[Tensor, Tensor] | None:
-        if norm is None:
-            return None
-        skip, update, update_bias, dropout_p = self
+def add_then_norm(
+    module: nn.Module,
+    skip: Tensor,
+    update: Tensor | None,
+    update_bias: Tensor | None = None,
+    dropout_p: float = 0.0,
+    *,
+    reference: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`Residual(...).normalize(module)`, without the host time of making one."""
+    norm = norm_of(module, reference)
+    fuses = norm is not None and ((type(skip) is Tensor and not skip.is_nested) or can_fuse(skip))
+    if fuses and update is not None:
+        fuses = not update.is_nested and update.shape == skip.shape
+        if fuses and skip.dtype != update.dtype:  # `add_norm` would not promote it.
+            skip = skip.to(torch.promote_types(skip.dtype, update.dtype))
+    if fuses and norm is not None:
         _, kind, shape, weight, bias, eps, offset, _ = norm
-        if (type(skip) is not Tensor or skip.is_nested) and not can_fuse(skip):
-            return None
-        if update is not None:
-            if update.is_nested or update.shape != skip.shape:
-                return None
-            if skip.dtype != update.dtype:  # `add_norm` would not promote it.
-                skip = skip.to(torch.promote_types(skip.dtype, update.dtype))
-        options = (kind, shape, eps, offset, dtype or norm.result_dtype(skip))
-        return _add_norm(skip, update, update_bias, dropout_p, weight, bias, *options)
+        dtype = (autocast_dtype(skip) if reference else None) or norm.result_dtype(skip)
+        found = _add_norm(
+            skip, update, update_bias, dropout_p, weight, bias, kind, shape, eps, offset, dtype
+        )
+        if found is not None:
+            if not reference and recompute.is_large(found[0]):
+                norm.offer(*found)
+            return found
+    total = Residual(skip, update, update_bias, dropout_p).total()
+    return module(total), total
 
 
 @planned

@@ -21,7 +21,8 @@ Load = Callable[[], Tensor]
 # A step on smaller tensors waits for the host, which recomputing would give more to do.
 SMALLEST_BYTES = 16 << 20
 
-_offers: dict[int, Load] = {}  # By the id of a live tensor.
+offers: dict[int, Load] = {}
+"""By the id of a live tensor. It is empty in the steps that wait for the host."""
 
 
 def is_large(x: Tensor) -> bool:
@@ -48,13 +49,13 @@ def offer(
             return remake(*(load() for load in loads), *copies)
 
     for index, output in enumerate(outputs):
-        _offers[id(output)] = functools.partial(lambda index: remade()[index], index)
-        weakref.finalize(output, _offers.pop, id(output), None)
+        offers[id(output)] = functools.partial(lambda index: remade()[index], index)
+        weakref.finalize(output, offers.pop, id(output), None)
 
 
 def is_offered(x: Any) -> bool:
     """Whether `x` can be made again."""
-    return type(x) is Tensor and x.requires_grad and not is_traced(x) and id(x) in _offers
+    return type(x) is Tensor and x.requires_grad and not is_traced(x) and id(x) in offers
 
 
 def sparingly(tensors: Sequence[Tensor], call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -69,7 +70,7 @@ def sparingly(tensors: Sequence[Tensor], call: Callable[..., T], /, *args: Any, 
             if (base is x or _is_cast(base, x)) and saved.dtype == base.dtype:
                 layout = (saved.shape, saved.stride(), saved.storage_offset())
                 if version_of(x) == version_of(base) == 0:
-                    return functools.partial(_remake, _offers[id(x)], base.dtype, layout)
+                    return functools.partial(_remake, offers[id(x)], base.dtype, layout)
         return _keep(saved)
 
     try:

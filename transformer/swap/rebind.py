@@ -12,7 +12,7 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fusedformer.kernels.runtime.backend import uses_kernels
 from fusedformer.kernels.runtime.fallback import warn_fallback
@@ -162,7 +162,7 @@ class _Method:
 
         @functools.wraps(getattr(self._cls, self._name))
         def call(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or (copy := self.guard(None)) is None:
+            if is_dynamo_compiling() or (copy := self.guard(None)) is None:
                 refresh()
                 copy = self.guard(None) or getattr(self._cls, self._name)
             return copy(*args, **kwargs)
@@ -234,7 +234,7 @@ class _Copier:
         for name in sorted(loaded):
             if name in live:
                 self.guard.require_same(self.guard.global_of(function, name), live[name])
-            elif name not in function.__builtins__:  # type: ignore[attr-defined]
+            elif name not in function.__builtins__:
                 self.guard.require(f"{name!r} not in {self.guard.constant(live)}")
         # Without `__name__`, by which `torch.compile` would look the globals up in the real module.
         kept = (loaded | {"__builtins__", "__package__", "__spec__"}) & live.keys()

@@ -16,7 +16,7 @@ from fusedformer.kernels.runtime.plans.cache import planned
 from fusedformer.kernels.runtime.torch_compat import own_children, own_parameters
 from fusedformer.transformer.fused.guard import original_class
 from fusedformer.transformer.fused.linears import Linears, call_linear, joined_linear
-from fusedformer.transformer.fused.residual import Residual, can_fuse, dropout_rate
+from fusedformer.transformer.fused.residual import add_then_norm, can_fuse, dropout_rate
 from fusedformer.transformer.modules import recompute
 from fusedformer.transformer.swap.formula import FormulaRule
 from fusedformer.transformer.swap.plan import Plan
@@ -257,7 +257,7 @@ class AddNorm(NamedTuple):
     def fused(self, x: Tensor, skip: Tensor) -> Tensor:
         _check_rank(x)
         update, bias = _LINEARS.without_bias(x, self.linear)
-        return Residual(skip, update, bias, dropout_rate(self.dropout)).normalize(self.norm)[0]
+        return add_then_norm(self.norm, skip, update, bias, dropout_rate(self.dropout))[0]
 
 
 class AddNormRule(FormulaRule):

@@ -39,7 +39,8 @@ class LayerRule(Rule):
         # A formula or a mixin replaces the module's own code.
         if isinstance(attention, FormulaRule) or (attention and attention.mixin):
             return None
-        if not children or plan.is_settled(module, "blocks"):
+        is_covered = (module, "attention") in plan.covered  # Its parent does its work.
+        if not children or is_covered or plan.is_settled(module, "blocks"):
             return None
         is_in_layer = attention is not None or _is_in_layer(module, plan)
         if not (norms or is_in_layer):

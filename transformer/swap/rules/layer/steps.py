@@ -5,14 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import Dropout, Linear
+from torch.nn import functional as F
 
 from fusedformer.kernels.rope.normed import rms_norm_rope_qk
 from fusedformer.kernels.runtime.backend import autocast_dtype, expects_kernels
 from fusedformer.kernels.runtime.plans.cache import planned
-from fusedformer.kernels.runtime.torch_compat import direct_call, own_children, own_parameters
-from fusedformer.transformer.fused.linears import call_linear, joined_linear
+from fusedformer.kernels.runtime.torch_compat import bare_child, own_children, own_parameters
+from fusedformer.transformer.fused.guard import is_stock
+from fusedformer.transformer.fused.linears import STOCK_LINEAR, joined_affine
 from fusedformer.transformer.fused.norm import Norm, norm_of
-from fusedformer.transformer.fused.residual import Residual, call_dropout, can_fuse
+from fusedformer.transformer.fused.residual import add_then_norm, can_fuse
 from fusedformer.transformer.modules import recompute
 from fusedformer.transformer.swap.reader.objects import is_linear
 from fusedformer.transformer.swap.reader.reading import MAX_RANK
@@ -28,22 +31,33 @@ __all__ = [
     "sparing",
 ]
 
+_DROPOUT_FORWARD, _DROPOUT = (
+    function if is_stock(function, name) else None
+    for function, name in ((Dropout.forward, "Dropout.forward"), (F.dropout, "dropout"))
+)
+
 
 def direct(owner: nn.Module, name: str) -> Any:
     """What to call in place of `owner.name`."""
-    child = own_children(owner).get(name)
-    return getattr(owner, name) if child is None or name in owner.__dict__ else direct_call(child)
+    child = bare_child(owner, name)
+    return getattr(owner, name) if child is None else child.forward
 
 
 def call(owner: nn.Module, name: str, x: Any) -> Any:
     """`owner.name(x)`."""
-    child = own_children(owner).get(name)
-    if child is None or name in owner.__dict__ or type(x) is not Tensor:
+    if recompute.offers and recompute.is_offered(x) and is_linear(layer := getattr(owner, name)):
+        return recompute.sparingly([x], layer, x)
+    child = bare_child(owner, name)
+    if child is None:
         return getattr(owner, name)(x)
-    kind = type(child)
-    if kind is nn.Linear or (x.requires_grad and recompute.is_offered(x) and is_linear(child)):
-        return call_linear(child, x)
-    return call_dropout(child, x) if kind is nn.Dropout else direct_call(child)(x)
+    forward = type(child).forward
+    if forward is STOCK_LINEAR and type(child) is Linear:
+        parameters = own_parameters(child)
+        if "weight" in parameters and "bias" in parameters:
+            return F.linear(x, parameters["weight"], parameters["bias"])
+    elif forward is _DROPOUT_FORWARD and F.dropout is _DROPOUT and type(x) is Tensor:
+        return child.forward(x) if child.training and child.p else x
+    return child.forward(x)
 
 
 def call_unless(owner: nn.Module, name: str, x: Any, delayed: object) -> Any:
@@ -58,7 +72,7 @@ def add_norm(owner: nn.Module, name: str, a: Any, b: Any) -> tuple[Any, Any]:
     # The sum has the strides of its terms, and the kernel's results are dense.
     is_dense = is_plain and a.is_contiguous() and b.is_contiguous()
     if is_dense and norm is not None and name not in owner.__dict__:
-        return Residual(a, b).normalize(norm)
+        return add_then_norm(norm, a, b)
     total = a + b
     return getattr(owner, name)(total), total
 
@@ -71,19 +85,19 @@ def project(owner: nn.Module, names: tuple[str, ...], x: Any, *shape: Any) -> An
                 return None
         case _:
             return None
-    layers: list[Any] = [*map(own_children(owner).get, names)]
-    joined = (
-        joined_linear(x, layers)
-        if head_dim > 0 and owner.__dict__.keys().isdisjoint(names)
-        else None
-    )
-    if joined is None:
+    if head_dim <= 0 or not owner.__dict__.keys().isdisjoint(names):
         return None
-    heads = [own_parameters(layer)["weight"].size(0) // head_dim for layer in layers]
-    if sum(heads) * head_dim != joined.size(2) or not (count == -1 or set(heads) == {count}):
+    affine = joined_affine(x, [*map(own_children(owner).get, names)])
+    if affine is None:
         return None
+    weight, bias, widths = affine
+    heads = []
+    for width in widths:
+        if width % head_dim or not (count == -1 or count * head_dim == width):
+            return None
+        heads.append(width // head_dim)
     # These slices may be modified in place. That is safe, because nobody else holds the whole.
-    joined = joined.view(batch, length, -1, head_dim)
+    joined = F.linear(x.flatten(0, 1), weight, bias).view(batch, length, sum(heads), head_dim)
     if not joined.requires_grad:
         return joined.transpose(1, 2).unsafe_split_with_sizes(heads, 1)
     # This way round, the gradients are put together in the order that the product needs.
