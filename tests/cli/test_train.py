@@ -155,7 +155,7 @@ def test_under_nohup_a_closed_terminal_does_not_end_the_run(monkeypatch, request
 
 @pytest.mark.slow
 def test_ctrl_c_saves_when_it_has_also_ended_the_reader_of_the_output():
-    command = f"-m fusedformer {GPT} --steps 100000 --eval-every 1 --out piped"
+    command = f"fusedformer {GPT} --steps 100000 --eval-every 1 --out piped"
     with process(command, stderr=subprocess.PIPE) as running:
         for _ in range(4):
             running.stdout.readline()
