@@ -44,7 +44,7 @@ def setting(name, device, q_len, k_len, dim):
         "window": ({"q_offset": 0}, (2, 1)),
         "q_offset": ({"causal": True, "q_offset": 0}, 3),
         "align": ({"causal": True, "align": "top_left"}, "bottom_right"),
-        "blind_rows": ({"mask": torch.arange(q_len, device=device)[:, None] > 0}, "mean"),
+        "blind_rows": ({"mask": torch.arange(q_len, device=device)[:, None] % 2 > 0}, "mean"),
     }[name]
     return base, base | {name: value}
 

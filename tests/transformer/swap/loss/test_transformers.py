@@ -203,7 +203,9 @@ def test_pretrained_smollm2_fine_tunes_to_the_unswapped_losses(device, launches)
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        original = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        original = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, use_kernels=False
+        )
     except OSError as error:
         pytest.skip(f"could not download {name}: {str(error).splitlines()[0]}")
     fused = copy.deepcopy(original.to(device).train())
