@@ -1,4 +1,4 @@
-"""The layout of a new tensor, worked out from the call that makes it.
+"""The layout of a new tensor or view, worked out from the call that makes it.
 
 A plan that knows it can go straight to the allocator, and guards on it before any step has run.
 """
@@ -40,6 +40,27 @@ def layout_of(
     else:
         return None
     return layout if concrete(layout) == (result.shape, result.stride()) else None
+
+
+def follow_axes(
+    values: Values, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+) -> None:
+    """Note the layout of views that only reorder or drop the axes of a known one."""
+    if name not in ("transpose", "permute", "unbind") or kwargs:
+        return
+    layout, (_, *given) = values.variable(args[0]).layout(), args
+    if layout is None or any(type(axis) is not int for axis in given):
+        return
+    axes = list(range(args[0].ndim))
+    if name == "transpose":
+        axes[given[0]], axes[given[1]] = axes[given[1]], axes[given[0]]
+    elif name == "permute":
+        axes = given
+    else:
+        del axes[given[0] if given else 0]
+    for view in result if name == "unbind" else [result]:
+        for query, sizes in zip(("shape", "stride()"), layout, strict=True):
+            values.variable(view).know(query, [sizes[axis] for axis in axes])
 
 
 def _dense(shape: Sequence[Any], order: Sequence[int]) -> Layout:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from fusedformer.kernels.runtime.context import thread, without_plans
 from fusedformer.kernels.runtime.launch import Launch
-from fusedformer.kernels.runtime.plans.allocations import layout_of
+from fusedformer.kernels.runtime.plans.allocations import follow_axes, layout_of
 from fusedformer.kernels.runtime.plans.launches import record_launch
 from fusedformer.kernels.runtime.plans.script import Script
 from fusedformer.kernels.runtime.plans.signature import current_settings, spelled_out
@@ -130,6 +130,8 @@ class Recorder(TorchFunctionMode):
             elif name in _KEEP_SHAPE and result is not args[0]:
                 shape = self.values.variable(args[0]).vector("shape", args[0].shape)
                 self.values.variable(result).know("shape", shape)
+            else:
+                follow_axes(self.values, name, args, kwargs, result)
         return result
 
     def _write_call(

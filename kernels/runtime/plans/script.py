@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import re
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -9,6 +10,9 @@ from typing import Any
 from fusedformer.kernels.runtime.plans.steps import WORKING, Effect, Step, with_early_guards
 
 Plan = Callable[..., Any]
+
+_NAME = re.compile(r"(?<![\w.])(?!(?:if|not|return|NotImplemented)\b)[^\W\d]\w*")
+_FEWEST_TO_REMEMBER = 6
 
 _TEMPLATE = """\
 def plan{parameters}:
@@ -30,6 +34,7 @@ class Script:
     def __init__(self) -> None:
         self.guards: list[str] = []
         self.steps: list[Step] = []
+        self.sizes: set[str] = set()  # The variables that hold lengths and strides.
         self.has_worked, self.repeatable = False, True
         self.obstacle: str | None = None  # Why this call cannot be replayed.
         self._constants: dict[str, Any] = {}
@@ -85,6 +90,20 @@ class Script:
             if effect is Effect.GUARD and not repeatable:
                 self.abandon(f"`{line}` follows a step that cannot be repeated")
 
+    def _with_sizes_remembered(self) -> list[str]:
+        """The guards. Those on sizes alone run only for new sizes, and so in one layer of many."""
+        names = {line: set(_NAME.findall(line)) for line in self.guards if line.startswith("if ")}
+        on_sizes = {line: used for line, used in names.items() if used <= self.sizes}
+        if len(on_sizes) < _FEWEST_TO_REMEMBER:
+            return self.guards
+        passed = self.named([None])
+        return [
+            *(line for line in self.guards if line not in on_sizes),
+            f"_sizes = {', '.join(sorted(set().union(*on_sizes.values())))}",
+            f"if _sizes != {passed}[0]:",
+            *(f"    {line}" for line in [*on_sizes, f"{passed}[0] = _sizes"]),
+        ]
+
     def compile(self, function: Callable[..., Any]) -> Plan:
         """The plan, with the parameters and the name of `function`. Its docstring is its source."""
         bare = [
@@ -93,7 +112,7 @@ class Script:
         ]
         source = _TEMPLATE.format(
             parameters=inspect.Signature(bare),
-            guards="\n        ".join(self.guards),
+            guards="\n        ".join(self._with_sizes_remembered()),
             steps="\n    ".join(step.line for step in self.steps),
         )
         exec(compile(source, f"<launch plan of {function.__name__}>", "exec"), self._constants)

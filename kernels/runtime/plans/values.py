@@ -36,6 +36,11 @@ class Variable:
     def know(self, query: str, sizes: Sequence[Any]) -> None:
         self._read[query] = list(sizes)
 
+    def layout(self) -> tuple[list[Any], list[Any]] | None:
+        """The shape and strides, if the plan knows them without asking."""
+        shape, strides = self._read.get("shape"), self._read.get("stride()")
+        return None if shape is None or strides is None else (shape, strides)
+
     def number(self, query: str, value: int) -> Size:
         """What a query such as `data_ptr()` gives on each call."""
         if query not in self._read:
@@ -54,6 +59,7 @@ class Variable:
             names = [self.script.variable("n") if size is None else "_" for size in fixed]
             line = f"[{', '.join(names)}] = {self.name}.{query}"
             self.script.write(line, Effect.NONE, self.late)
+            self.script.sizes.update(names)
             least = SMALLEST_VARYING if query == "shape" and not self.late else 0
             for name in names:
                 if least and name != "_":

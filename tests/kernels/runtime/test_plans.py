@@ -105,6 +105,38 @@ def test_a_comparison_of_sizes_becomes_a_guard():
     assert len(runs) == 3
 
 
+def test_many_guards_on_sizes_are_checked_again_for_each_new_size():
+    def classify(x):
+        return x + sum(len_of(x) > limit for limit in range(3, 24, 3))
+
+    op, runs = counted(classify)
+    for length in [*range(2, 30), 5, 5, 29, 5, 7, 7, 6]:
+        assert torch.equal(op(torch.ones(length, 2)), classify(torch.ones(length, 2)))
+    assert len(runs) <= 10
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.transpose(0, -1),
+        lambda x: x.permute(1, -1, 0),
+        lambda x: x.permute((2, 0, 1)),
+        lambda x: x.unbind(1)[2],
+        lambda x: x.permute(1, 0, 2).unbind()[1],
+    ],
+)
+def test_the_layout_of_a_view_follows_from_that_of_a_new_tensor(view):
+    def layout(x):
+        part = view(x.new_empty((len_of(x), 3, 2 * len_of(x))))
+        return *part.shape, *part.stride()
+
+    op, runs = counted(lambda x: [x + size for size in layout(x)])
+    for length in range(2, 9):
+        x = torch.zeros(length, 1)
+        assert [each[0, 0] for each in op(x)] == list(layout(x))
+    assert len(runs) == 2
+
+
 def len_of(x):
     return x.shape[0]
 

@@ -81,13 +81,14 @@ def _stock_sdpa(guard: Guard) -> Entry:
 
 def _wrappers(guard: Guard, backend: Backend) -> dict[Entry, Entry]:
     """Ours for each entry of the registry that is as Transformers shipped it."""
-    wrappers: dict[Entry, Entry] = {registered.attention: registered.attention}
+    wrappers: dict[Entry, Entry] = {}
     try:
         sdpa = _stock_sdpa(guard)
     except LeftAlone:
         pass
     else:
         wrappers[sdpa] = entries.as_sdpa(sdpa, backend)
+    wrappers[registered.attention] = registered.attention
     for entry in compat.stock_entries("flash_attention_forward", "paged_attention_forward"):
         wrappers[entry] = flash.on_our_kernels(entry)
     for entry in compat.stock_entries("flex_attention_forward"):

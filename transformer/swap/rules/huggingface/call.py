@@ -77,7 +77,8 @@ def attend(
     elif mask is not None and _hides_finitely(mask, scores):
         rows = mask.masked_rows()
     try:
-        out = _run(backend, q, k, v, visible, scores)
+        # Inside a plan, this would be a guard that comes too late to be acted on.
+        out = _run(backend, q, k, v, visible, scores).contiguous()
         if rows is not None:
             out = _with_masked_rows(out, backend, q, k, v, rows, mask.additive, scores)
     except _NotServed:
@@ -191,7 +192,7 @@ def _run(backend: Backend, q: Any, k: Any, v: Any, visible: Visible, scores: Sco
     assert not isinstance(mask, PreparedMask)  # Sharded queries take the dense mask.
     sinks = None if scores.sinks is None else scores.sinks.view(-1, 1, 1)
     out = on_shards(on_one, *_alike(q, k, v), mask, scores.bias, sinks)
-    return out.transpose(1, 2).contiguous()
+    return out.transpose(1, 2)
 
 
 # Everything that follows from shapes and dtypes is inside these two, where a plan skips it.
@@ -223,7 +224,7 @@ def _attend(
         dropout_p=dropout_p, softcap=softcap, bias=bias, blind_rows="mean" if finite else "zeros",
         sinks=None if sinks is None else sinks.flatten(),
     )  # fmt: skip
-    return out.transpose(1, 2).contiguous()
+    return out.transpose(1, 2)
 
 
 @planned
@@ -248,7 +249,7 @@ def _attend_packed(
         max_seqlen_k, align="bottom_right", window=window, block_table=block_table, scale=scale,
         dropout_p=dropout_p, softcap=softcap, sinks=None if sinks is None else sinks.flatten(),
     )  # fmt: skip
-    return out.view(q.shape[0], q.shape[2], *out.shape[1:]).contiguous()
+    return out.view(q.shape[0], q.shape[2], *out.shape[1:])
 
 
 def _require_kernels(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> None:
