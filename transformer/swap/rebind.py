@@ -167,6 +167,8 @@ class _Method:
                 copy = self.guard(None) or getattr(self._cls, self._name)
             return copy(*args, **kwargs)
 
+        if self._name == "__call__":  # Diffusers asks for a processor's signature on every call.
+            vars(call)["__signature__"] = inspect.signature(call)
         caller: Callable[..., Any] = with_own_code(call)
         return caller
 
@@ -234,7 +236,7 @@ class _Copier:
         for name in sorted(loaded):
             if name in live:
                 self.guard.require_same(self.guard.global_of(function, name), live[name])
-            elif name not in function.__builtins__:
+            elif name not in getattr(function, "__builtins__"):  # noqa: B009
                 self.guard.require(f"{name!r} not in {self.guard.constant(live)}")
         # Without `__name__`, by which `torch.compile` would look the globals up in the real module.
         kept = (loaded | {"__builtins__", "__package__", "__spec__"}) & live.keys()
