@@ -6,6 +6,7 @@ It times the cases of `fusedformer bench H --suite full`, without their checks a
 """
 
 import gc
+import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from fusedformer.benchmarks.core.device import current_device
 from fusedformer.benchmarks.core.records import Case, Stage
 from fusedformer.benchmarks.core.spec import OURS, Family
 
-EFFORT = timing.Effort(sample_seconds=0.002, least=20, most=60, seconds=0.15)
+EFFORT = timing.Effort(sample_seconds=0.002, least=50, most=50, seconds=0.0)
 # Enough calls to meet each length, and to record a plan for each class of them.
 WARM_UP = {"fixed": 3, "changing": 70}
 COLUMNS = [(stage, shapes) for stage in ("forward", "training") for shapes in WARM_UP]
@@ -37,10 +38,15 @@ def ratios(family: Family, case: Case, shapes: str) -> Iterator[tuple[str, Stage
             step = workload.start(workload.candidate(name), stage)
             timing.repeated(step, WARM_UP[shapes])()
             timers[name] = timing.host_timer(device, step, workload.rotation, EFFORT)
-        times = timing.interleave(timers, EFFORT)
+        # The machine's speed drifts, so each sample is compared with its rival's of the same turn.
+        turns = [{name: timer() for name, timer in timers.items()} for _ in range(EFFORT.most)]
         for each in ours:
             interface = each.name.removeprefix(OURS).strip()
-            yield interface, stage, times[each.name].best / times[each.replaces].best
+            yield (
+                interface,
+                stage,
+                statistics.median(t[each.name] / t[each.replaces] for t in turns),
+            )
 
 
 def print_rows(name: str, cases: list[tuple[Family, Case]]) -> None:
