@@ -10,7 +10,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from fusedformer.kernels.offline import interpret
-from fusedformer.kernels.runtime import routes
+from fusedformer.kernels.runtime import fallback, routes
 from fusedformer.kernels.runtime.launch import record_launches
 from fusedformer.kernels.runtime.plans.cache import forget_plans
 from tests.support import simulator
@@ -67,7 +67,8 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_state():
+def _fresh_state(monkeypatch):
+    monkeypatch.setattr(fallback, "SMALL_INPUT", 0)  # Or tiny norms would not reach the kernels.
     torch.manual_seed(0)
     routes._warned.clear()
     forget_plans()  # Tests patch what a plan has recorded.

@@ -1,7 +1,10 @@
 """When a drop-in runs the kernels, and when it runs the code that it replaced."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fusedformer.kernels.runtime.backend import (
     MAX_HEAD_DIM,
@@ -23,7 +26,7 @@ __all__ = [
     "FallbackWarning",
     "Route",
     "kernels_serve",
-    "left_to_compiler",
+    "left_to_pytorch",
     "observe_routes",
     "obstacle",
     "report_route",
@@ -31,17 +34,30 @@ __all__ = [
 ]
 
 _ORDINARY = (Tensor, torch.nn.Parameter, type(None))
+# A layer with fewer elements than this between its sublayers waits for the host.
+SMALL_INPUT = 2_000_000
 
 
-def left_to_compiler(backend: str = "auto") -> bool:
+def left_to_pytorch(backend: str = "auto", lone_input: Any = None) -> bool:
     """Whether a drop-in norm, RoPE or activation is to run the code that it replaced.
 
     Inductor fuses that code with its neighbours, such as the residual add. It cannot see into our
     ops, which would cost up to one more pass over memory.
+
+    Args:
+        lone_input: The input, if that code is one call of ATen, which no launch from Python beats
+            on the host.
     """
-    if backend == "triton" or not torch.compiler.is_compiling() or offline.cpu:
+    if backend == "triton" or offline.cpu:
         return False
-    report_route("pytorch", "torch.compile fuses norms, RoPE and activations with their neighbours")
+    is_eager = type(lone_input) is Tensor and not is_dynamo_compiling()
+    if is_eager and lone_input.is_cuda and lone_input.numel() < SMALL_INPUT:
+        reason = "on a small input, PyTorch's own norm takes less host time"
+    elif is_compiling():
+        reason = "torch.compile fuses norms, RoPE and activations with their neighbours"
+    else:
+        return False
+    report_route("pytorch", reason)
     return True
 
 

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn import functional as F
 
 from fusedformer.kernels.norm.api import layer_norm, rms_norm
 from fusedformer.kernels.runtime.backend import autocast_dtype
-from fusedformer.kernels.runtime.torch_compat import has_hooks
-from fusedformer.transformer.fused.guard import form_of, original_class
+from fusedformer.kernels.runtime.fallback import left_to_pytorch
+from fusedformer.kernels.runtime.torch_compat import has_hooks, parameter_of
+from fusedformer.transformer.fused.guard import form_of, is_stock, original_class
 from fusedformer.transformer.models import encoder_decoder
 from fusedformer.transformer.modules import recompute
 from fusedformer.transformer.modules.norm import LayerNorm, RMSNorm
@@ -83,6 +85,26 @@ _DROP_INS = (LayerNorm, RMSNorm)
 _REFERENCE = (nn.LayerNorm, encoder_decoder.LayerNorm)
 _FORWARDS = {cls: cls.forward for cls in (*_DROP_INS, *_REFERENCE)}
 _DTYPES: dict[type, dict[Any, torch.dtype]] = {cls: {} for cls in _FORWARDS}
+_STOCK_LAYER_NORM = (
+    nn.LayerNorm.forward if is_stock(nn.LayerNorm.forward, "LayerNorm.forward") else None
+)
+
+
+def is_left_to_pytorch(module: Any, x: Tensor) -> bool:
+    """Whether calling the norm `module` on an input like `x` comes to `call_in_pytorch`."""
+    cls = type(module)
+    if cls.forward is not getattr(cls, "_swap_routed", None) or has_hooks(module):
+        return False
+    return left_to_pytorch(cls._swap_backend, x)
+
+
+def call_in_pytorch(module: Any, x: Tensor) -> Tensor:
+    """The original `forward` of a swapped norm."""
+    forward = module._swap_base.forward
+    if forward is not _STOCK_LAYER_NORM:
+        return forward(module, x)  # type: ignore[no-any-return]
+    weight, bias = parameter_of(module, "weight"), parameter_of(module, "bias")
+    return F.layer_norm(x, module.normalized_shape, weight, bias, module.eps)
 
 
 def norm_of(module: Any, reference: bool = False) -> Norm | None:

@@ -4,7 +4,7 @@ Leaving each sublayer's bias, dropout and residual addition undone lets the next
 in its own pass over memory, also across the boundary between layers.
 """
 
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +18,9 @@ from fusedformer.transformer.fused.norm import norm_of, normalize
 from fusedformer.transformer.modules import recompute
 
 
-def dropout_rate(dropout: nn.Module) -> float:
+def dropout_rate(dropout: Any) -> float:
     """The share that an `nn.Dropout` would drop if it were called now."""
-    return cast(nn.Dropout, dropout).p if dropout.training else 0.0
+    return dropout.p if dropout.training else 0.0
 
 
 def can_fuse(x: Tensor, *others: Tensor | None) -> bool:

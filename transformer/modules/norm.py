@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedformer.kernels.norm.api import layer_norm, rms_norm
-from fusedformer.kernels.runtime.fallback import left_to_compiler
+from fusedformer.kernels.runtime.fallback import left_to_pytorch
 
 
 class LayerNorm(nn.LayerNorm):
@@ -32,7 +32,7 @@ class LayerNorm(nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         """Normalize the trailing `normalized_shape` dimensions."""
-        if not self.unbiased_std and left_to_compiler() and _has_dtype_of(self.weight, input):
+        if not self.unbiased_std and left_to_pytorch() and _has_dtype_of(self.weight, input):
             return super().forward(input)
         return layer_norm(
             input,
@@ -53,7 +53,7 @@ class RMSNorm(nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         """Normalize the trailing `normalized_shape` dimensions."""
-        if left_to_compiler() and _has_dtype_of(self.weight, x):
+        if left_to_pytorch() and _has_dtype_of(self.weight, x):
             return super().forward(x)
         return rms_norm(x, self.normalized_shape, self.weight, self.eps)
 

@@ -20,7 +20,7 @@ from torch.compiler import is_compiling
 
 from fusedformer.kernels.attention.routing import Backend
 from fusedformer.kernels.runtime.backend import uses_kernels
-from fusedformer.kernels.runtime.fallback import kernels_serve, left_to_compiler, warn_fallback
+from fusedformer.kernels.runtime.fallback import kernels_serve, left_to_pytorch, warn_fallback
 from fusedformer.kernels.runtime.torch_compat import in_fake_mode, in_functorch_transform
 from fusedformer.transformer.fused.guard import Guard, original_class
 from fusedformer.transformer.swap.plan import Plan, Rule
@@ -141,7 +141,7 @@ class FormulaRule(ReadingRule):
             if not isinstance(x, Tensor):
                 fuses = False
             elif applies(x):
-                fuses = not (may_leave and is_compiling() and left_to_compiler(backend))
+                fuses = not (may_leave and is_compiling() and left_to_pytorch(backend))
             else:
                 fuses = every_device and not uses_kernels(x)
             if fuses:

@@ -10,7 +10,7 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple, SupportsIndex
 
 from torch import nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils import parametrize
 
 from fusedformer.kernels.attention.routing import Backend
@@ -115,7 +115,7 @@ def _derive(base: Any, swap: Swap) -> Any:
 
     @functools.wraps(base.forward)
     def original(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling():  # Dynamo takes a class that is `allow_in_graph` for a function.
+        if is_dynamo_compiling():  # Dynamo takes a class that is `allow_in_graph` for a function.
             parent: Any = super(mixins[-1] if mixins else cls, module)
             return parent.forward(*args, **kwargs)
         return base.forward(module, *args, **kwargs)

@@ -78,7 +78,8 @@ def test_strict_raises_and_leaves_the_model_untouched():
 def test_report_prints_one_row_for_repeated_layers():
     model = nn.Sequential(Block(), Block(), Block())
     model[2].attn.flash = False
-    header, norms, attention, left, summary = str(ff.swap(model, blocks=False)).splitlines()
+    header, norms, attention, left, note, summary = str(ff.swap(model, blocks=False)).splitlines()
+    assert note.startswith("PyTorch's own norms keep inputs of under 2,000,000 elements")
     assert norms.split() == ["*.norm", "3", "swapped:", "LayerNorm"]
     assert attention.split()[:2] == ["*.attn", "2"] and left.split()[:3] == ["2.attn", "1", "left:"]
     assert header.startswith("module") and summary == "5 swapped, 1 left alone"

@@ -16,6 +16,7 @@ from fusedformer.kernels.runtime.plans.cache import planned
 from fusedformer.kernels.runtime.torch_compat import own_children, own_parameters
 from fusedformer.transformer.fused.guard import original_class
 from fusedformer.transformer.fused.linears import Linears, call_linear, joined_linear
+from fusedformer.transformer.fused.norm import call_in_pytorch, is_left_to_pytorch
 from fusedformer.transformer.fused.residual import add_then_norm, can_fuse, dropout_rate
 from fusedformer.transformer.modules import recompute
 from fusedformer.transformer.swap.formula import FormulaRule
@@ -256,8 +257,13 @@ class AddNorm(NamedTuple):
 
     def fused(self, x: Tensor, skip: Tensor) -> Tensor:
         _check_rank(x)
-        update, bias = _LINEARS.without_bias(x, self.linear)
-        return add_then_norm(self.norm, skip, update, bias, dropout_rate(self.dropout))[0]
+        linear, dropout, norm = self
+        dropout_p = dropout_rate(dropout)
+        if is_left_to_pytorch(norm, skip):
+            update = call_linear(linear, x)
+            update = F.dropout(update, dropout_p) if dropout_p else update
+            return call_in_pytorch(norm, update + skip)
+        return add_then_norm(norm, skip, *_LINEARS.without_bias(x, linear), dropout_p)[0]
 
 
 class AddNormRule(FormulaRule):

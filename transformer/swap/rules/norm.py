@@ -1,25 +1,30 @@
 """Any module that is LayerNorm, RMSNorm or the unbiased-std norm."""
 
+import functools
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
+from fusedformer.kernels.attention.routing import Backend
 from fusedformer.kernels.runtime.backend import DTYPES
-from fusedformer.kernels.runtime.fallback import kernels_serve
+from fusedformer.kernels.runtime.fallback import SMALL_INPUT, kernels_serve, left_to_pytorch
 from fusedformer.kernels.runtime.plans.cache import planned
 from fusedformer.kernels.runtime.torch_compat import own_buffers, own_children
 from fusedformer.transformer.fused.guard import original_class
-from fusedformer.transformer.fused.norm import Norm, normalize
+from fusedformer.transformer.fused.norm import Norm, call_in_pytorch, normalize
 from fusedformer.transformer.modules import recompute
 from fusedformer.transformer.modules.nested import is_packed, nest, tokens_of
 from fusedformer.transformer.modules.norm import LayerNorm, RMSNorm
 from fusedformer.transformer.modules.sharded import on_shards, splits_rows
 from fusedformer.transformer.swap.formula import FormulaRule
+from fusedformer.transformer.swap.mechanism import swap_of
 from fusedformer.transformer.swap.plan import Plan
+from fusedformer.transformer.swap.reader.bytecode import names_in
 from fusedformer.transformer.swap.reader.reading import MAX_RANK, Reader
 from fusedformer.transformer.swap.report import LeftAlone
 
@@ -96,6 +101,33 @@ class NormRule(FormulaRule):
         if len(inspect.signature(original_class(module).forward).parameters) > 2:
             raise LeftAlone("its `forward` takes more than the input")
         return self.confirm(module, plan)
+
+    def members(self, forward: Callable[..., Any], backend: Backend) -> dict[str, Any]:
+        members = super().members(forward, backend)
+        guarded, names = members["forward"], names_in(forward)
+        # Only speed depends on whether the code really is one call of ATen.
+        if names.isdisjoint(("layer_norm", "rms_norm")) or names & {"to", "float", "type_as"}:
+            return members
+
+        @functools.wraps(forward)
+        def routed(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            is_usual = len(args) == 1 and not kwargs and not is_dynamo_compiling()
+            if is_usual and left_to_pytorch(backend, args[0]):
+                return call_in_pytorch(module, args[0])
+            return guarded(module, *args, **kwargs)
+
+        return members | {"forward": routed, "_swap_routed": routed}
+
+    def notes(self, plan: Plan) -> Iterator[str]:
+        if any(
+            hasattr(module, "_swap_routed") and swap_of(module).backend == "auto"
+            for module, labels in plan.labels.items()
+            if self in labels
+        ):
+            yield (
+                f"PyTorch's own norms keep inputs of under {SMALL_INPUT:,} elements, on which they "
+                'are faster. backend="triton" takes those too.'
+            )
 
     def read(self, reader: Reader) -> NormForm:
         shape = _normalized_shape(reader.subject)

@@ -20,7 +20,7 @@ from torch.compiler import is_compiling
 from fusedformer.kernels.attention.routing import Backend
 from fusedformer.kernels.rope.api import rope, rope_qk
 from fusedformer.kernels.runtime.backend import autocast_dtype
-from fusedformer.kernels.runtime.fallback import kernels_serve, left_to_compiler, warn_fallback
+from fusedformer.kernels.runtime.fallback import kernels_serve, left_to_pytorch, warn_fallback
 from fusedformer.kernels.runtime.plans.cache import planned
 from fusedformer.kernels.runtime.torch_compat import constant_when_compiled
 from fusedformer.transformer.fused.guard import Guard, original_class
@@ -305,7 +305,7 @@ def _replacement(original: Any, backend: Backend) -> Callable[..., Any]:
 
     def rotate(*args: Any, **kwargs: Any) -> Any:
         kind, tensors = _kind_of(args, kwargs)
-        if not (tensors and kernels_serve(*tensors)) or left_to_compiler(backend):
+        if not (tensors and kernels_serve(*tensors)) or left_to_pytorch(backend):
             return original(*args, **kwargs)
         if is_replaced is not None and is_replaced():
             warn_fallback("swapped RoPE: its function has a hook, or a kernel from the Hub")

@@ -14,7 +14,7 @@ from fusedformer.kernels.runtime.plans.cache import planned
 from fusedformer.kernels.runtime.torch_compat import bare_child, own_children, own_parameters
 from fusedformer.transformer.fused.guard import is_stock
 from fusedformer.transformer.fused.linears import STOCK_LINEAR, joined_affine
-from fusedformer.transformer.fused.norm import Norm, norm_of
+from fusedformer.transformer.fused.norm import Norm, call_in_pytorch, is_left_to_pytorch, norm_of
 from fusedformer.transformer.fused.residual import add_then_norm, can_fuse
 from fusedformer.transformer.modules import recompute
 from fusedformer.transformer.swap.reader.objects import is_linear
@@ -68,11 +68,14 @@ def call_unless(owner: nn.Module, name: str, x: Any, delayed: object) -> Any:
 def add_norm(owner: nn.Module, name: str, a: Any, b: Any) -> tuple[Any, Any]:
     """`(owner.name(a + b), a + b)`."""
     norm = own_children(owner).get(name)
-    is_plain = type(a) is Tensor is type(b) and expects_kernels(a) and a.dim() <= MAX_RANK
-    # The sum has the strides of its terms, and the kernel's results are dense.
-    is_dense = is_plain and a.is_contiguous() and b.is_contiguous()
-    if is_dense and norm is not None and name not in owner.__dict__:
-        return add_then_norm(norm, a, b)
+    is_plain = type(a) is Tensor is type(b) and expects_kernels(a)
+    if is_plain and norm is not None and name not in owner.__dict__:
+        if is_left_to_pytorch(norm, a):
+            total = a + b
+            return call_in_pytorch(norm, total), total
+        # The sum has the strides of its terms, and the kernel's results are dense.
+        if a.dim() <= MAX_RANK and a.is_contiguous() and b.is_contiguous():
+            return add_then_norm(norm, a, b)
     total = a + b
     return getattr(owner, name)(total), total
 
@@ -80,12 +83,13 @@ def add_norm(owner: nn.Module, name: str, a: Any, b: Any) -> tuple[Any, Any]:
 def project(owner: nn.Module, names: tuple[str, ...], x: Any, *shape: Any) -> Any:
     """Each `layer(x).view(*shape).transpose(1, 2)`, from one product. None if that is not to be."""
     match shape[0] if len(shape) == 1 else shape:
-        case (int(batch), int(length), int(count), int(head_dim)) if type(x) is Tensor:
-            if not expects_kernels(x) or x.is_nested or x.shape[:-1] != (batch, length):
+        case (batch, length, count, head_dim) if type(x) is Tensor and expects_kernels(x):
+            are_ints = type(batch) is type(length) is type(count) is type(head_dim) is int
+            if not are_ints or head_dim <= 0 or x.is_nested or x.shape[:-1] != (batch, length):
                 return None
         case _:
             return None
-    if head_dim <= 0 or not owner.__dict__.keys().isdisjoint(names):
+    if not owner.__dict__.keys().isdisjoint(names):
         return None
     affine = joined_affine(x, [*map(own_children(owner).get, names)])
     if affine is None:
