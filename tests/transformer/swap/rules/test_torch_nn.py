@@ -8,6 +8,7 @@ from torch import nn
 import fusedformer as ff
 from fusedformer import FallbackWarning
 from fusedformer.kernels.offline.compiler import dry_run
+from tests.support import simulator
 from tests.transformer.swap.helpers import assert_same, assert_same_step, ran, randomise, twins
 
 pytestmark = pytest.mark.filterwarnings(
@@ -190,6 +191,10 @@ def test_transformer_trains_alike(options, device, launches):
 )
 @pytest.mark.parametrize("padded", [False, True])
 def test_inference_fast_paths_reach_the_kernels(options, kernels, padded, device, launches):
+    if padded and simulator.is_active():
+        pytest.skip("the simulator has no twin of ATen's kernels for nested tensors")
+    if device.type == "cuda":
+        kernels = kernels - {"activation"}  # The ReLU goes into the GEMM's epilogue.
     layer = nn.TransformerEncoderLayer(E, H, 32, batch_first=True, device=device)
     stack = nn.TransformerEncoder(layer, 1, nn.LayerNorm(E, device=device))
     original, swapped, _ = twins(randomise(stack).eval(), **options)
