@@ -68,12 +68,9 @@ def add_then_norm(
 ) -> tuple[Tensor, Tensor]:
     """`Residual(...).normalize(module)`, without the host time of making one."""
     norm = norm_of(module, reference)
-    fuses = norm is not None and ((type(skip) is Tensor and not skip.is_nested) or can_fuse(skip))
-    if fuses and update is not None:
-        fuses = not update.is_nested and update.shape == skip.shape
-        if fuses and skip.dtype != update.dtype:  # `add_norm` would not promote it.
+    if norm is not None and _may_fuse(skip, update):
+        if update is not None and skip.dtype != update.dtype:  # `add_norm` would not promote it.
             skip = skip.to(torch.promote_types(skip.dtype, update.dtype))
-    if fuses and norm is not None:
         _, kind, shape, weight, bias, eps, offset, _ = norm
         dtype = (autocast_dtype(skip) if reference else None) or norm.result_dtype(skip)
         found = _add_norm(
@@ -85,6 +82,12 @@ def add_then_norm(
             return found
     total = Residual(skip, update, update_bias, dropout_p).total()
     return module(total), total
+
+
+def _may_fuse(skip: Tensor, update: Tensor | None) -> bool:
+    if (type(skip) is not Tensor or skip.is_nested) and not can_fuse(skip):
+        return False
+    return update is None or (not update.is_nested and update.shape == skip.shape)
 
 
 @planned
