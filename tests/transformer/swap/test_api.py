@@ -268,7 +268,7 @@ def test_checkpointing(reentrant, model, x, launches):
 
 
 def test_compile_fullgraph(model, x, launches):
-    original, swapped, _ = twins(model)
+    original, swapped, _ = twins(model, backend="triton")
     step(swapped, lambda m: m(x))
     eager = sorted(launch.name for launch in launches)
     launches.clear()
@@ -282,7 +282,7 @@ def test_model_that_was_compiled_and_run_before_the_swap(device, launches):
     compiled = torch.compile(Block().to(device), backend="eager")
     x = torch.randn(1, 5, 16, device=device)
     expected = compiled(x)
-    ff.swap(compiled, strict=True)
+    ff.swap(compiled, strict=True, backend="triton")
     assert_same(compiled(x), expected)
     assert ran(launches) == {"attention", "norm"}
     ff.unswap(compiled)

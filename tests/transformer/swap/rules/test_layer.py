@@ -43,7 +43,14 @@ def fused_ropes(launches):
 def products(call):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         call()
-    return sum(event.name in ("aten::mm", "aten::addmm") for event in profile.events())
+    found = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
+    return sum(not is_nested(event, found) for event in found)
+
+
+def is_nested(event, others):
+    """On the simulated GPU, each op runs its CPU twin inside itself."""
+    parent = event.cpu_parent
+    return parent is not None and (parent in others or is_nested(parent, others))
 
 
 def test_a_qwen3_layer(device, launches, size):

@@ -95,7 +95,8 @@ def test_one_attention_and_two_norm_launches_a_block(device, launches):
     with torch.no_grad():
         run(fused)
     count = lambda kind: sum(kind in launch.name for launch in launches)  # noqa: E731
-    assert (count("attention"), count("norm"), count("activation")) == (2, 5, 2)
+    assert (count("attention"), count("norm")) == (2, 5)
+    assert count("activation") == (0 if device.type == "cuda" else 2)  # cuBLAS does the ReLU.
 
 
 @pytest.mark.parametrize("name", PASTED)

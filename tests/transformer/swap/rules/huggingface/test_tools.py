@@ -74,7 +74,7 @@ def test_gradient_checkpointing(device, launches):
     "family", ["llama", *(pytest.param(f, marks=pytest.mark.slow) for f in ("bert", "gpt2", "t5"))]
 )
 def test_compile_fullgraph(family, device, launches):
-    original, swapped, _ = twins(build(family, use_cache=False).to(device))
+    original, swapped, _ = twins(build(family, use_cache=False).to(device), backend="triton")
     inputs = batch(family, device)
     swapped.compile(fullgraph=True, backend="aot_eager")
     assert_same_step(swapped, original, lambda model: model(**inputs).logits)
@@ -119,6 +119,8 @@ def test_trainer(device, launches, tmp_path):
 
 def test_hub_kernels_are_left_and_the_rest_is_swapped(device, launches):
     kernels = pytest.importorskip("kernels")
+    if not hasattr(kernels, "kernelize"):  # That is our own folder.
+        pytest.skip("needs Hugging Face's `kernels` package")
     model = build("llama", "sdpa").to(device).eval()
     with (
         kernels.use_kernel_mapping({}, inherit_mapping=False),
