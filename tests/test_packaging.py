@@ -52,6 +52,7 @@ print(fusedformer.transformer.__file__)
     assert run(sys.executable, "-c", program, cwd=copy).startswith(str(copy / "transformer"))
 
 
+@pytest.mark.slow
 def test_the_pytorch_path_needs_no_triton():
     program = """
 import sys

@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusedformer as ff
 from fusedformer import FallbackWarning
+from tests.support import simulator
 
 CASES = {
     "rank 2": ([(5, 8), (7, 8), (7, 4)], {}),
@@ -74,6 +75,7 @@ def test_warns_once_where_pytorch_must_run(device, launches, dim, dtype, reason)
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.skipif(simulator.is_active(), reason="the simulator has no nested tensors")
 def test_nested_tensors_go_to_pytorch(device):
     q = torch.nested.nested_tensor([torch.randn(2, n, 8) for n in (3, 5)], device=device)
     with pytest.warns(FallbackWarning, match="nested"):

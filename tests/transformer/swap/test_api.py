@@ -227,6 +227,7 @@ def kernels_run_in_a_new_process(model, inputs, folder):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_pickle_into_a_new_process(tmp_path):
     names = kernels_run_in_a_new_process(Mixed(), torch.randn(1, 5, 16), tmp_path)
     assert all(family in names for family in ALL)

@@ -90,6 +90,7 @@ def adapted(model):
 
 
 @pytest.mark.parametrize("change", [lambda model: None, adapted], ids=["plain", "LoRA"])
+@pytest.mark.slow
 def test_of_the_inputs_of_linear_layers_few_are_kept(device, change, monkeypatch):
     monkeypatch.setattr(recompute, "SMALLEST_BYTES", 0)
     original, swapped, _, run = qwen(device)

@@ -207,6 +207,7 @@ def test_swap_leaves_every_random_state_alone():
 
 
 @pytest.mark.parametrize("name", [slow("encoder-decoder, rope, tied"), *PASTED])
+@pytest.mark.slow
 def test_compile(name, device, launches):
     naive, fused, run = prepare(name, device)
     torch._dynamo.reset()

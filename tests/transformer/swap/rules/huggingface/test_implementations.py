@@ -157,6 +157,7 @@ def generate_batch(model, **limits):
 @pytest.mark.parametrize(
     ("family", "implementation"), [("llama", "sdpa"), ("mistral", "sdpa"), slow("gpt_oss", "eager")]
 )
+@pytest.mark.slow
 def test_generate_batch(family, implementation, device, launches):
     model = build(family, implementation).to(device).eval()
     original, swapped, _ = twins(model, **ONLY_ATTENTION)
