@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 from fusedformer.kernels.offline import interpret
 from fusedformer.kernels.runtime import fallback, routes
 from fusedformer.kernels.runtime.launch import record_launches
-from fusedformer.kernels.runtime.plans.cache import forget_plans
+from fusedformer.kernels.runtime.plans.cache import caches, forget_plans
 from tests.support import simulator
 from tests.support.checked_interpreter import checked
 
@@ -124,3 +124,10 @@ def triton_ran(launches):
     """Fail a test that passed on the PyTorch path."""
     yield
     assert launches
+
+
+@pytest.fixture
+def plan_recorded():
+    """Like `triton_ran`, which would turn plans off. The PyTorch path never records one."""
+    yield
+    assert any(cache.plans for cache in caches)

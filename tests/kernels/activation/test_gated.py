@@ -53,7 +53,7 @@ def test_the_halves_by_hand(launches):
     assert not launches
 
 
-def test_repeated_calls_with_changing_rows(device):
+def test_repeated_calls_with_changing_rows(device, plan_recorded):
     """From the second call on these run from launch plans, which `launches` would switch off."""
     for rows in (3, 3, 3, 4, 9, 1, 9):
         inputs = {"gate": leaf(device, rows, 24)}

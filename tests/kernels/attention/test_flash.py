@@ -181,7 +181,7 @@ def test_a_token_with_no_place_is_not_written(place, launches, length, page):
         assert_close(out[0], v[0])
 
 
-def test_repeated_steps_replay_a_plan_that_appends_once(device):
+def test_repeated_steps_replay_a_plan_that_appends_once(device, plan_recorded):
     caches, expected = torch.zeros(2, 2, 2, 32, 2, 16)
     caches = caches.to(device)
     for length in range(5):

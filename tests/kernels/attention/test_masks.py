@@ -66,7 +66,7 @@ def test_the_mean_of_fully_masked_rows_under_a_bias(device):
     check(*qkv(device, (1, 1, 20, 16), 140), mask=mask, bias=bias, blind_rows="mean")
 
 
-def test_repeated_preparations_follow_the_mask(device):
+def test_repeated_preparations_follow_the_mask(device, plan_recorded):
     for length in (20, 20, 20, 21, 70, 70, 33):
         mask = torch.rand(1, 1, length, length, device=device) > 0.5
         assert torch.equal(prepare_mask(mask).dense(), mask)

@@ -180,7 +180,7 @@ def test_large_weights_and_z_loss_do_not_overflow_16_bits(device, dtype):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_repeated_calls_with_changing_rows_and_weights(device, reduction):
+def test_repeated_calls_with_changing_rows_and_weights(device, plan_recorded, reduction):
     """From the second call on these run from launch plans, which `launches` would switch off."""
     for rows in (3, 3, 3, 4, 9, 6, 9):
         pair = with_options(OPTIONS["all"], device, reduction=reduction)
